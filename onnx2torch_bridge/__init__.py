@@ -1,0 +1,32 @@
+"""Turns ONNX models into torch.fx modules that feel written by hand, and back."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .errors import BridgeError as BridgeError
+
+if TYPE_CHECKING:
+    from .conversion import convert as convert
+    from .inspection import inspect as inspect
+    from .lowering.module import ConvertedModule as ConvertedModule
+    from .ops.registry import register_op as register_op
+
+# Loaded on first use, so that importing the package, or asking for --help, does not load torch.
+_HOMES = {
+    "ConvertedModule": ".lowering.module",
+    "convert": ".conversion",
+    "inspect": ".inspection",
+    "register_op": ".ops.registry",
+}
+
+__all__ = ["BridgeError", *_HOMES]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,29 @@
+"""Every refusal that the package makes."""
+
+
+class BridgeError(Exception):
+    """The base of all errors raised on purpose."""
+
+
+class InvalidModelError(BridgeError):
+    """The source is not a well-formed ONNX model."""
+
+
+class UnsupportedError(BridgeError):
+    """The model is well formed, but uses something that has no translation."""
+
+
+class InputError(BridgeError, ValueError):
+    """A call does not fit the model's signature."""
+
+
+class NodeError(BridgeError, RuntimeError):
+    """An operator failed while the model ran. The original exception is its cause."""
+
+
+def node_label(name: str, op_type: str, output: str) -> str:
+    """Names a node in a message. Quoting keeps control characters from the file inert."""
+    operator = op_type if op_type.isidentifier() else repr(op_type)
+    if name:
+        return f"node {name!r} ({operator})"
+    return f"the {operator} node that makes {output!r}"

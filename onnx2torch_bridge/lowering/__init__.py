@@ -1,0 +1,1 @@
+"""From a prepared onnx_ir.Model to a torch.fx.GraphModule."""

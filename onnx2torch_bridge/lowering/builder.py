@@ -1,0 +1,287 @@
+"""Translates a prepared graph, node for node, into an fx graph and the modules that it calls."""
+
+import operator
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, TypeVar
+
+import onnx_ir as ir
+import torch
+from torch import fx, nn
+
+from ..errors import InvalidModelError
+from ..ops import dtypes
+from ..ops.base import Slot
+from ..ops.host import ToHost, ToTensor
+from ..passes.editing import STOCK, Constant, convention_of, is_op, label, subgraphs, walk
+from ..passes.folding import is_quantised
+from ..passes.tidying import is_result
+from ..passes.wrappers import build_wrapper, given_inputs, in_slot, wants_host
+from ..reading.signature import Signature
+from . import naming
+from .host import Host, HostArray, HostEmitter, HostTuple, constant_on_host, wanted_on_host
+from .module import ConvertedModule, Subgraph
+from .naming import Member
+from .origin import ELEMENT_TYPE, INPUT, ORIGIN, ModelInfo, Origin
+from .weights import Weights
+
+Graph = TypeVar("Graph", bound=Subgraph)
+
+
+def lower(model: ir.Model, signature: Signature, device: torch.device) -> ConvertedModule:
+    builder = _Builder(Weights(device), wanted_on_host(model.graph))
+    for value, entry in zip(model.graph.inputs, signature.inputs.items(), strict=True):
+        builder.values[value] = placeholder = builder.placeholder(entry[0])
+        placeholder.meta[INPUT] = entry
+    results = builder.run(model.graph)
+    module = builder.finish(ConvertedModule, results[0] if len(results) == 1 else tuple(results))
+    module._signature = signature
+    module.onnx_info = ModelInfo.of(model)
+    return module.eval()
+
+
+class _Builder:
+    """Builds one graph. Subgraphs get builders of their own."""
+
+    def __init__(self, weights: Weights, wanted: set[ir.Value]) -> None:
+        self.weights = weights
+        self.wanted = wanted
+        self.graph = fx.Graph()
+        self.host = HostEmitter(self.graph, wanted)
+        self.values: dict[ir.Value, fx.Node | Host] = {}
+        self.members: list[Member] = []
+        self._layers: dict[tuple[Any, ...], Member] = {}
+        self._crossings: dict[tuple[ir.Value, Slot], fx.Node] = {}
+
+    def placeholder(self, name: str | None) -> fx.Node:
+        node = self.graph.placeholder(naming.variable(name or "value"))
+        node.target = node.name  # fx has made the name unique.
+        return node
+
+    def run(self, graph: ir.Graph, host_results: int = 0) -> list[Any]:
+        """Adds the graph's nodes. Its first `host_results` outputs are given as numbers."""
+        for node in graph:
+            if not is_result(node):
+                self._add(node)
+        results = []
+        for index, output in enumerate(graph.outputs):
+            result = output.producer()
+            assert result is not None
+            value = result.inputs[0]
+            made = self._argument(
+                value, Slot.SCALAR if index < host_results else Slot.TENSOR, result
+            )
+            if isinstance(made, fx.Node) and made.op == "get_attr":
+                # The caller may write to what it gets.
+                is_text = isinstance(value, Constant) and value.element_type == dtypes.STRING
+                made = self.graph.call_method("copy" if is_text else "clone", (made,))
+            results.append(made)
+        return results
+
+    def finish(self, cls: type[Graph], result: Any) -> Graph:
+        self.graph.output(result)
+        self.host.remove_unused()
+        module = cls()
+        naming.attach(module, self.members, _reserved_names())
+        module.graph = self.graph
+        return module
+
+    def _add(self, node: ir.Node) -> None:
+        results: Sequence[fx.Node | Host] | None
+        if is_op(node, "Shape", "Size"):
+            source = node.inputs[0]
+            assert source is not None
+            measured = self.values.get(source) or self._argument(source, Slot.TENSOR, node)
+            results = [self.host.measure(node, measured)]
+        else:
+            results = self._on_host(node) or self._on_tensors(node)
+        self.values.update(zip(node.outputs, results, strict=True))
+
+    def _on_host(self, node: ir.Node) -> list[Host] | None:
+        if not self.host.can_run(node):
+            return None
+        inputs = given_inputs(node)
+        kinds = [self.values.get(value) for value in inputs if value]
+        if any(isinstance(kind, fx.Node) for kind in kinds) or not any(kinds):
+            return None
+        operands = [self._host_value(value) if value else None for value in inputs]
+        return self.host.run(node, operands) if operands.count(None) == inputs.count(None) else None
+
+    def _host_value(self, value: ir.Value) -> Host | None:
+        found = constant_on_host(value) if isinstance(value, Constant) else self.values[value]
+        return None if isinstance(found, fx.Node) else found
+
+    def _on_tensors(self, node: ir.Node) -> list[fx.Node]:
+        call = self._call_layer(node) if node.domain == STOCK else self._call_wrapper(node)
+        if len(node.outputs) == 1:
+            return [call]
+        parts = [
+            self.graph.call_function(operator.getitem, (call, i)) for i in range(len(node.outputs))
+        ]
+        for part in parts:
+            part.meta[ORIGIN] = call.meta[ORIGIN]
+        return parts
+
+    def _call_wrapper(self, node: ir.Node) -> fx.Node:
+        captured = _captured_values(node)
+        branches: dict[str, nn.Module] = {
+            name: self._subgraph(node, given.value, captured)
+            for name, given in node.attributes.items()
+            if given.type == ir.AttributeType.GRAPH
+        }
+        extra = [argument for value in captured for argument in _nodes_of(self.values[value])]
+        wrapper = build_wrapper(node, branches, len(extra))
+        if (
+            next(wrapper.buffers(), None) is not None
+            or next(wrapper.parameters(), None) is not None
+        ):
+            wrapper.to(self.weights.device)
+        takes = convention_of(node)
+        assert takes is not None
+        inputs = given_inputs(node)
+        inputs += [None] * (takes.required_inputs - len(inputs))
+        arguments = [self._argument(value, takes.slot(i), node) for i, value in enumerate(inputs)]
+        return self._call(wrapper, [*arguments, *extra], node, naming.snake_case(node.op_type))
+
+    def _call_layer(self, node: ir.Node) -> fx.Node:
+        x = self._argument(node.inputs[0], Slot.TENSOR, node)
+        # The same weights in the same kind of layer are one layer, called again.
+        key = (node.op_type, *node.inputs[1:], *(repr(a.value) for a in node.attributes.values()))
+        if key in self._layers:
+            member = self._layers[key]
+            member.nodes.append(self._node("call_module", [x], node))
+            return member.nodes[-1]
+        leaf = (
+            naming.snake_case(node.op_type).removesuffix("1d").removesuffix("2d").removesuffix("3d")
+        )
+        call = self._call(self.weights.layer(node), [x], node, leaf)
+        if len(node.inputs) > 1:
+            self._layers[key] = member = self.members[-1]
+            member.claim, member.is_layer = naming.path_of_layer(node.inputs[1:3]), True
+        return call
+
+    def _node(self, kind: str, arguments: Sequence[Any], source: ir.Node) -> fx.Node:
+        # Paths are chosen once all members are known.
+        node = self.graph.create_node(kind, "unplaced", tuple(arguments))
+        node.meta[ORIGIN] = Origin.of(source)
+        return node
+
+    def _call(self, module: nn.Module, arguments: list[Any], source: ir.Node, leaf: str) -> fx.Node:
+        call = self._node("call_module", arguments, source)
+        self.members.append(Member(module, naming.scope_of(source), leaf, [call]))
+        return call
+
+    def _argument(self, value: ir.Value | None, slot: Slot, user: ir.Node) -> Any:
+        """The value in the form that the slot takes, crossing between host and device if needed."""
+        if value is None:
+            return None
+        found = value if isinstance(value, Constant) else self.values[value]
+        try:
+            if isinstance(found, Constant) and wants_host(slot, len(found.data.shape)):
+                return in_slot(found.tensor.reshape(-1).tolist(), found.tensor.ndim, slot)
+            if isinstance(found, HostArray) and wants_host(slot, found.items.ndim):
+                return in_slot(list(found.items.flat), found.items.ndim, slot)
+        except ValueError as error:
+            raise InvalidModelError(f"In {label(user)}, {error}.") from error
+        if isinstance(found, HostTuple) and wants_host(slot):
+            if slot is not Slot.SCALAR:
+                return found.node
+            return self.graph.call_function(operator.getitem, (found.node, 0))
+        if isinstance(found, fx.Node) and not wants_host(slot):
+            return found
+        key = (value, slot if isinstance(found, fx.Node) else Slot.TENSOR)
+        if key not in self._crossings:
+            self._crossings[key] = self._cross(found, slot, user)
+        return self._crossings[key]
+
+    def _cross(self, found: Constant | fx.Node | Host, slot: Slot, user: ir.Node) -> fx.Node:
+        if isinstance(found, fx.Node):
+            reader = ToHost(rank={Slot.SCALAR: 0, Slot.VECTOR: 1}.get(slot))
+            return self._call(reader, [found], user, "to_host")
+        if isinstance(found, HostArray) and found.is_literal:
+            found = Constant(found.tensor())
+        if isinstance(found, Constant):
+            return self._fetch(found, user)
+        numbers = found.node if isinstance(found, HostTuple) else _nested(found.items.tolist())
+        writer = ToTensor(element_type=found.element_type).to(self.weights.device)
+        return self._call(writer, [numbers], user, "to_tensor")
+
+    def _fetch(self, constant: Constant, user: ir.Node) -> fx.Node:
+        node = self._node("get_attr", (), user)
+        node.meta[ELEMENT_TYPE] = constant.element_type
+        is_state = constant.trainable or is_quantised(constant) or _fills_fixed_slot(constant)
+        path = naming.path_of_tensor(constant.name)
+        self.members.append(
+            Member(
+                self.weights.stored(constant),
+                naming.scope_of(user),
+                "weight" if constant.trainable else "constant",
+                [node],
+                claim=path if is_state or (constant.from_initializer and len(path) > 1) else (),
+                persistent=is_state,
+            )
+        )
+        return node
+
+    def _subgraph(self, node: ir.Node, graph: ir.Graph, captured: list[ir.Value]) -> Subgraph:
+        """It takes its own inputs and then the outer values, and returns a tuple."""
+        inner = _Builder(self.weights, self.wanted)
+        # A loop's counter and condition stay on the host.
+        counters = (dtypes.INT64, dtypes.BOOL) if is_op(node, "Loop") else ()
+        for index, value in enumerate(graph.inputs):
+            inner.values[value] = placeholder = inner.placeholder(value.name)
+            if index < len(counters):
+                placeholder.meta[ELEMENT_TYPE] = counters[index]
+                shape = (1,) if value.meta.get("declared_rank") == 1 else ()
+                inner.values[value] = HostArray.of([placeholder], counters[index], shape)
+        for value in captured:
+            outer = self.values[value]
+            stand_ins = {each: inner.placeholder(value.name) for each in _nodes_of(outer)}
+            if not isinstance(outer, fx.Node):
+                for stand_in in stand_ins.values():
+                    stand_in.meta[ELEMENT_TYPE] = outer.element_type
+            inner.values[value] = _with_nodes(outer, stand_ins)
+        return inner.finish(Subgraph, tuple(inner.run(graph, host_results=len(counters) // 2)))
+
+
+@cache
+def _reserved_names() -> frozenset[str]:
+    return frozenset({*dir(ConvertedModule()), *ConvertedModule.__annotations__})
+
+
+def _captured_values(node: ir.Node) -> list[ir.Value]:
+    """The outer values, constants aside, that the node's subgraphs read."""
+    inside: set[ir.Value] = set()
+    used: dict[ir.Value, None] = {}
+    for graph in subgraphs(node):
+        inside.update(graph.inputs)
+        for inner in walk(graph):
+            inside.update(inner.outputs, *(nested.inputs for nested in subgraphs(inner)))
+            used.update((v, None) for v in inner.inputs if v and not isinstance(v, Constant))
+    return [value for value in used if value not in inside]
+
+
+def _nodes_of(found: fx.Node | Host) -> list[fx.Node]:
+    if isinstance(found, HostArray):
+        return list(dict.fromkeys(item for item in found.items.flat if isinstance(item, fx.Node)))
+    return [found if isinstance(found, fx.Node) else found.node]
+
+
+def _with_nodes(found: fx.Node | Host, nodes: dict[fx.Node, fx.Node]) -> fx.Node | Host:
+    if isinstance(found, HostArray):
+        items = (nodes.get(item, item) for item in found.items.flat)
+        return HostArray.of(items, found.element_type, found.items.shape)
+    if isinstance(found, HostTuple):
+        return HostTuple(nodes[found.node], found.element_type)
+    return nodes[found]
+
+
+def _nested(items: Any) -> Any:
+    return tuple(map(_nested, items)) if isinstance(items, list) else items
+
+
+def _fills_fixed_slot(constant: Constant) -> bool:
+    return any(
+        (takes := convention_of(user)) is not None and takes.slot(index) is Slot.FIXED
+        for user, index in constant.uses()
+    )

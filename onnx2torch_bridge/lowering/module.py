@@ -1,0 +1,112 @@
+"""The GraphModule classes that conversion returns."""
+
+import copy
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from types import CodeType
+from typing import Any, Self
+
+from torch import fx, nn
+from torch.fx.graph import PythonCode
+
+from ..errors import NodeError
+from ..reading.signature import Signature
+from .calling import Input, bind_arguments
+from .origin import INPUT, ORIGIN, ModelInfo
+from .saving import get_state, set_state
+from .tracing import trace_shapes
+
+
+class Subgraph(fx.GraphModule):
+    """A graph that is pickled as it stands, where fx would trace it again."""
+
+    def __init__(self, root: nn.Module | None = None, graph: fx.Graph | None = None) -> None:
+        super().__init__(root or nn.Module(), graph or fx.Graph(), self.public_class().__name__)
+
+    @classmethod
+    def public_class(cls) -> type[Self]:
+        # fx gives every instance a class of its own, to hold its `forward`.
+        return next(base for base in cls.__mro__ if "<locals>" not in base.__qualname__)
+
+    def recompile(self) -> PythonCode:
+        code = super().recompile()
+        # fx's own __call__ prints generated source to stderr when a node fails.
+        type(self).__call__ = nn.Module.__call__  # type: ignore[method-assign]
+        return code
+
+    def __reduce__(self) -> Any:
+        return self.public_class(), (), get_state(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        set_state(self, state)
+
+    def __copy__(self) -> Self:
+        other = self.public_class()()
+        set_state(other, get_state(self))
+        return other
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        memo[id(self)] = other = self.public_class()()
+        set_state(other, copy.deepcopy(get_state(self), memo))
+        return other
+
+
+class ConvertedModule(Subgraph):
+    """An ONNX model. Takes inputs by position or ONNX name; gives a tensor, or a tuple of them."""
+
+    onnx_info: ModelInfo
+    _signature: Signature
+
+    @property
+    def signature(self) -> Signature:
+        return replace(self._signature, shape_rule=functools.partial(trace_shapes, self))
+
+    def recompile(self) -> PythonCode:
+        code = super().recompile()
+        inputs = []
+        for node in self.graph.find_nodes(op="placeholder"):
+            name, kind = node.meta.get(INPUT, (node.target, None))
+            inputs.append(Input(name, str(node.target), kind))
+        type(self).forward = _guarded(type(self).forward, tuple(inputs))
+        return code
+
+
+def _guarded(generated: Callable[..., Any], inputs: tuple[Input, ...]) -> Callable[..., Any]:
+    def forward(self: ConvertedModule, /, *args: Any, **kwargs: Any) -> Any:
+        values = bind_arguments(inputs, args, kwargs)
+        try:
+            return generated(self, *values)
+        except (RuntimeError, ValueError, TypeError, LookupError, ArithmeticError) as error:
+            _blame(error)
+            raise
+
+    # torch.compile counts recompilations by code object, and must not count other models'.
+    forward.__code__ = forward.__code__.replace()
+    return functools.wraps(generated)(forward)
+
+
+def _blame(error: Exception) -> None:
+    """Raises a NodeError for the innermost ONNX node that was running. Costs nothing until then."""
+    origin = None
+    trace = error.__traceback__
+    while trace is not None:
+        frame = trace.tb_frame
+        module = frame.f_locals.get("self")
+        if isinstance(module, Subgraph) and frame.f_code is _generated_code(module):
+            index = module._lineno_map.get(trace.tb_lineno - frame.f_code.co_firstlineno)
+            if index is not None:
+                origin = list(module.graph.nodes)[index].meta.get(ORIGIN, origin)
+        trace = trace.tb_next
+    if origin is None or isinstance(error, NodeError):
+        return
+    if type(error).__module__ != "builtins":
+        # Callers catch these by type: running out of memory, or tracing that needs real data.
+        error.add_note(f"While running {origin}.")
+        return
+    raise NodeError(f"Running {origin} failed: {error}") from error
+
+
+def _generated_code(module: Subgraph) -> CodeType:
+    forward = type(module).forward
+    return getattr(forward, "__wrapped__", forward).__code__

@@ -1,0 +1,109 @@
+"""Finds output shapes by passing tensors that have no data through a module."""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from ..errors import InputError
+from ..ops import dtypes
+from ..reading.signature import Shape
+from ..reading.value_types import TensorType
+from .origin import INPUT, ORIGIN
+
+_UNKNOWN = object()
+
+
+def trace_shapes(module: fx.GraphModule, shapes: dict[str, tuple[int, ...]]) -> list[Shape]:
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    tensors = [*module.parameters(), *module.buffers()]
+    device = tensors[0].device if tensors else torch.device("cpu")
+    with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
+        arguments = [
+            _stand_in(node, shapes, device) for node in module.graph.find_nodes(op="placeholder")
+        ]
+        results = _ShapeInterpreter(module).run(*arguments)
+    return [_shape(result) for result in (results if isinstance(results, tuple) else (results,))]
+
+
+def _stand_in(
+    node: fx.Node,
+    shapes: dict[str, tuple[int, ...]],
+    device: torch.device,
+) -> Any:
+    name, kind = node.meta[INPUT]
+    if not isinstance(kind, TensorType) or kind.element_type in (0, dtypes.STRING):
+        return _UNKNOWN
+    return torch.empty(shapes[name], dtype=dtypes.torch_dtype(kind.element_type), device=device)
+
+
+def _shape(result: Any) -> Shape:
+    if isinstance(result, _Partial):
+        return result.shape
+    return tuple(result.shape) if isinstance(result, torch.Tensor) else None
+
+
+class _Partial:
+    """A tensor of which only some sizes are known."""
+
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+
+
+class _ShapeInterpreter(fx.Interpreter):
+    """Whatever depends on data is unknown, and so is all that follows from it."""
+
+    def __init__(self, module: fx.GraphModule) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+
+    def run_node(self, n: fx.Node) -> Any:
+        if n.op in ("placeholder", "output", "get_attr"):
+            return super().run_node(n)
+        args, _ = self.fetch_args_kwargs_from_env(n)
+        called = self.fetch_attr(str(n.target)) if n.op == "call_module" else None
+        if getattr(called, "onnx_op", None) == ("", "If"):
+            return self._run_if(called, args)
+        is_known = not any(
+            self.env[used] is _UNKNOWN or isinstance(self.env[used], _Partial)
+            for used in n.all_input_nodes
+        )
+        if not is_known or getattr(called, "reads_data", False):
+            return _UNKNOWN
+        try:
+            return super().run_node(n)
+        except Exception as error:
+            if _needs_data(error):
+                return _UNKNOWN
+            raise InputError(f"These shapes do not fit {n.meta.get(ORIGIN)}: {error}") from error
+
+    def _run_if(self, branches: Any, args: tuple[Any, ...]) -> Any:
+        condition, *captured = args
+        candidates = [branches.then_branch, branches.else_branch]
+        if condition is not _UNKNOWN:
+            candidates = [candidates[0 if condition else 1]]
+        outcomes, errors = [], []
+        for branch in candidates:
+            try:
+                outcomes.append(_ShapeInterpreter(branch).run(*captured))
+            except InputError as error:  # Then only the other branch can be meant.
+                errors.append(error)
+        if not outcomes:
+            raise errors[0]
+        merged = tuple(map(_either, outcomes[0], outcomes[-1]))
+        return merged[0] if len(merged) == 1 else merged
+
+
+def _either(a: Any, b: Any) -> Any:
+    first, second = _shape(a), _shape(b)
+    if a is b or (first is not None and first == second):
+        return a
+    if first is None or second is None or len(first) != len(second):
+        return _UNKNOWN
+    return _Partial(tuple(x if x == y else None for x, y in zip(first, second, strict=True)))
+
+
+def _needs_data(error: Exception) -> bool:
+    """Fake tensors raise types of their own for values, and refuse numpy in so many words."""
+    return type(error).__module__.startswith("torch._subclasses") or "numpy" in str(error)

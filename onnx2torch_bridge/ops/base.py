@@ -1,0 +1,142 @@
+"""The base class of operators, and the annotations that say how each input arrives."""
+
+from collections.abc import Callable
+from dataclasses import MISSING, dataclass, fields
+from enum import Enum, auto
+from typing import Annotated, Any, ClassVar, Self, TypeVar, dataclass_transform, overload
+
+import torch
+from torch import Tensor, nn
+
+from .dtypes import FLOAT, STANDARD_FLOATS, torch_dtype
+
+ML = "ai.onnx.ml"
+MICROSOFT = "com.microsoft"
+BRIDGE = "onnx2torch_bridge"
+"""The domain of the small steps that stand beside stock layers, or cross to and from the host."""
+
+
+class Slot(Enum):
+    """The form in which `forward` takes an input."""
+
+    TENSOR = auto()
+    FIXED = auto()
+    SCALAR = auto()
+    VECTOR = auto()
+    HOST = auto()
+    INDEX = auto()
+
+
+Fixed = Annotated[Tensor, Slot.FIXED]
+"""A tensor that is stored in the state_dict but never trained: a scale, a statistic, a table."""
+HostInt = Annotated[int, Slot.SCALAR]
+HostFloat = Annotated[float, Slot.SCALAR]
+HostBool = Annotated[bool, Slot.SCALAR]
+HostInts = Annotated[tuple[int, ...], Slot.VECTOR]
+HostFloats = Annotated[tuple[float, ...], Slot.VECTOR]
+HostIntOrInts = Annotated[int | tuple[int, ...], Slot.HOST]
+"""An int for a value of rank 0, else a tuple."""
+Index = Annotated[Tensor | int, Slot.INDEX]
+"""An int when the value has rank 0 and is already on the host, else a tensor."""
+
+CONTEXT_KEYWORDS = frozenset({"outputs", "captures", "input_types", "output_types"})
+"""Keywords that are not ONNX attributes. A class that declares one is told, about its node:
+
+outputs: how many outputs it has.
+captures: how many trailing arguments are outer values, to be passed on to its subgraphs.
+input_types, output_types: the element type of each input or output; 0 where it is not known.
+"""
+
+
+@dataclass_transform(kw_only_default=True, eq_default=False)
+class Op(nn.Module):
+    """An ONNX operator. Annotated fields are its attributes; `forward` takes its inputs.
+
+    An attribute named like a member of nn.Module ends in an underscore (`to_`). Lists arrive as
+    tuples, and subgraphs as modules that return a tuple. `__post_init__` raises ValueError for
+    what it cannot honour. `forward` returns a tuple only if the node has several outputs.
+    """
+
+    onnx_op: ClassVar[tuple[str, str]]
+    random: ClassVar[bool] = False
+    reads_data: ClassVar[bool] = False
+    """Whether it must wait for the device, because a shape or a branch depends on values."""
+
+    def __init_subclass__(cls) -> None:
+        dataclass(kw_only=True, eq=False, repr=False)(cls)
+        # A default left on the class would hide a submodule or buffer of the same name.
+        for field in fields(cls):  # type: ignore[arg-type]
+            if field.name in vars(cls):
+                delattr(cls, field.name)
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        # The generated __init__ does not call nn.Module's.
+        self = super().__new__(cls)
+        nn.Module.__init__(self)
+        return self
+
+    def keywords(self) -> dict[str, Any]:
+        """The constructor's arguments, less those that hold their default."""
+        return {
+            field.name: value
+            for field in fields(self)  # type: ignore[arg-type]
+            if not _is_default(value := getattr(self, field.name), field.default)
+        }
+
+    def extra_repr(self) -> str:
+        return ", ".join(
+            f"{name}={value!r}"
+            for name, value in self.keywords().items()
+            if not isinstance(value, nn.Module)
+        )
+
+
+def _is_default(value: object, default: object) -> bool:
+    return default is not MISSING and type(value) is type(default) and value == default
+
+
+class Placed(Op):
+    """An operator that picks its output's device or type, and so has to follow `Module.to`."""
+
+    def place(self, element_type: int = FLOAT) -> None:
+        """Call this from `__post_init__`, with the type that the operator makes."""
+        self.declared_dtype = torch_dtype(element_type)
+        self.follows_module = element_type in STANDARD_FLOATS
+        dtype = self.declared_dtype if self.follows_module else torch.int64
+        self.anchor: Tensor
+        self.register_buffer("anchor", torch.empty(0, dtype=dtype), persistent=False)
+
+    @property
+    def made_dtype(self) -> torch.dtype:
+        return self.anchor.dtype if self.follows_module else self.declared_dtype
+
+
+def first(count: int, *results: Any) -> Any:
+    """Trims an operator's results to the outputs that its node has."""
+    return results[0] if count == 1 else results[:count]
+
+
+def check_choice(attribute: str, value: object, *choices: object) -> None:
+    if value not in choices:
+        allowed = ", ".join(map(repr, choices))
+        raise ValueError(f"{attribute} is {value!r}, but must be one of {allowed}")
+
+
+BUILT_IN: dict[tuple[str, str], type[Op]] = {}
+
+OpClass = TypeVar("OpClass", bound=type[Op])
+
+
+@overload
+def op(cls: OpClass, /) -> OpClass: ...
+@overload
+def op(*, domain: str = "", name: str | None = None) -> Callable[[OpClass], OpClass]: ...
+def op(cls: Any = None, /, *, domain: str = "", name: str | None = None) -> Any:
+    """Registers a built-in operator, by default under the name of its class."""
+
+    def register(cls: OpClass) -> OpClass:
+        cls.onnx_op = (domain, name or cls.__name__)
+        BUILT_IN[cls.onnx_op] = cls
+        return cls
+
+    return register if cls is None else register(cls)

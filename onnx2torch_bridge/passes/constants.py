@@ -1,0 +1,100 @@
+"""Turns initializers and Constant nodes into Constant values, and says which are weights."""
+
+import onnx_ir as ir
+import torch
+
+from ..errors import InvalidModelError
+from ..ops import dtypes
+from ..ops.base import Slot
+from ..reading.tensors import stays_mapped, view_tensor
+from .editing import (
+    Constant,
+    Rewrite,
+    attribute,
+    convention_of,
+    graphs,
+    input_at,
+    is_op,
+    label,
+    subgraphs,
+    walk,
+)
+
+_LARGEST_NON_WEIGHT = 1024
+"""Elements. Shapes, axes and scalars are read even when weights are not."""
+
+# No gradient passes through these.
+_OPAQUE = (
+    *("Shape", "Size", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "ArgMax"),
+    *("ArgMin", "NonZero", "IsNaN", "IsInf", "NonMaxSuppression", "EyeLike", "Bernoulli"),
+    *("RandomNormalLike", "RandomUniformLike", "Multinomial", "Floor", "Ceil", "Round", "Sign"),
+)
+_LAYERS = ("Conv", "ConvTranspose", "MatMul", "Gemm", "LSTM", "GRU", "RNN")
+
+
+def lift_constants(graph: ir.Graph, *, read_weights: bool) -> None:
+    """Without `read_weights`, large constants become meta tensors."""
+    for each in graphs(graph):
+        for value in list(each.initializers.values()):
+            assert value.const_value is not None
+            constant = _constant(value.const_value, value.name, read_weights)
+            constant.from_initializer = True
+            value.replace_all_uses_with(constant)
+        each.initializers.clear()
+    for node in walk(graph):
+        if node.op_type == "Constant" and not node.domain:
+            value = node.outputs[0]
+            tensor = ir.convenience.get_const_tensor(value) if len(node.attributes) == 1 else None
+            if tensor is None:
+                raise InvalidModelError(f"There must be exactly one value on {label(node)}.")
+            Rewrite(node).replace(_constant(tensor, value.name, read_weights))
+
+
+def _constant(tensor: ir.TensorProtocol, name: str | None, read_weights: bool) -> Constant:
+    kind = int(tensor.dtype)
+    if not read_weights and kind != dtypes.STRING and tensor.size > _LARGEST_NON_WEIGHT:
+        empty = torch.empty(tensor.shape.numpy(), dtype=dtypes.torch_dtype(kind), device="meta")
+        return Constant(empty, kind, name)
+    constant = Constant(view_tensor(tensor), kind, name)
+    constant.mapped = stays_mapped(tensor)
+    return constant
+
+
+def mark_weights(graph: ir.Graph) -> None:
+    """A weight is a float constant of several elements that a gradient can reach.
+
+    Where layers keep their weights in initializers, Constant nodes are not weights.
+    """
+    initializers_only = any(
+        is_op(node, *_LAYERS) and _stems_from_initializer(input_at(node, 1)) for node in walk(graph)
+    )
+    for value in _reached_by_gradients(graph):
+        if isinstance(value, Constant) and value.element_type in dtypes.STANDARD_FLOATS:
+            # A constant without a name was an attribute at the model's own opset.
+            value.may_be_weight = value.from_initializer or bool(
+                value.name and not initializers_only
+            )
+            value.trainable = value.may_be_weight and value.tensor.numel() > 1
+
+
+def _stems_from_initializer(value: ir.Value | None) -> bool:
+    while value and (node := value.producer()) and is_op(node, "Reshape", "Transpose", "Cast"):
+        value = node.inputs[0]
+    return isinstance(value, Constant) and value.from_initializer
+
+
+def _reached_by_gradients(graph: ir.Graph) -> set[ir.Value]:
+    reached = set(graph.outputs)
+    for node in walk(graph, backwards=True):
+        if reached.isdisjoint(node.outputs) or is_op(node, *_OPAQUE):
+            continue
+        if is_op(node, "Cast") and attribute(node, "to") not in dtypes.STANDARD_FLOATS:
+            continue
+        for subgraph in subgraphs(node):
+            reached.update(subgraph.outputs)
+        takes = convention_of(node)
+        inputs = node.inputs[:1] if is_op(node, "CastLike") else node.inputs
+        for index, value in enumerate(inputs):
+            if value is not None and (takes is None or takes.slot(index) is Slot.TENSOR):
+                reached.add(value)
+    return reached

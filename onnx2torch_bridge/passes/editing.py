@@ -1,0 +1,212 @@
+"""What passes share: constants, looking at nodes, and replacing them."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from ..errors import node_label
+from ..ops import dtypes
+from ..ops.registry import CUSTOM, Convention, convention, find
+from ..reading.tensors import Data
+
+STOCK = "torch.nn"
+"""The domain of recognised layers. The operator is the class, the attributes are the
+constructor's keywords, and the inputs after the first are its weight, bias and statistics."""
+
+_SMALL = 1024
+
+
+class Constant(ir.Value):
+    """A value known before running. It belongs to no graph, so every graph may use it."""
+
+    def __init__(self, data: Data, element_type: int | None = None, name: str | None = None):
+        if element_type is None:
+            is_text = not isinstance(data, torch.Tensor)
+            element_type = dtypes.STRING if is_text else dtypes.ELEMENT_TYPES[data.dtype]  # type: ignore[index]
+        super().__init__(
+            name=name, type=ir.TensorType(ir.DataType(element_type)), shape=ir.Shape(data.shape)
+        )
+        self.data = data
+        self.element_type = element_type
+        self.from_initializer = False
+        self.mapped = False
+        """Whether the module keeps `data` as it is, in place of a contiguous copy."""
+        self.may_be_weight = False
+        """Whether it counts as a weight if a layer takes it, whatever its size."""
+        self.trainable = False
+
+    @property
+    def tensor(self) -> torch.Tensor:
+        assert isinstance(self.data, torch.Tensor)
+        return self.data
+
+    def rearranged(self, data: torch.Tensor) -> "Constant":
+        """The same weight in another layout. Use it only if this one then has no uses left."""
+        other = Constant(data, self.element_type, self.name)
+        other.from_initializer, other.mapped = self.from_initializer, self.mapped
+        other.may_be_weight, other.trainable = self.may_be_weight, self.trainable
+        return other
+
+
+def literal(value: ir.Value | None) -> Any:
+    """A small constant that does not train, as a number or nested lists; else None."""
+    if not isinstance(value, Constant) or value.trainable:
+        return None
+    data = value.data
+    if not isinstance(data, torch.Tensor) or data.is_meta or data.numel() > _SMALL:
+        return None
+    return data.tolist()
+
+
+def rank(value: ir.Value | None) -> int | None:
+    return None if value is None or value.shape is None else len(value.shape)
+
+
+def element_type(value: ir.Value | None) -> int:
+    """0 when it is not known."""
+    if value is None or value.type is None or isinstance(value.type, ir.OpaqueType):
+        return 0
+    return int(value.type.dtype or 0)
+
+
+def input_at(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    found = node.attributes.get(name)
+    return default if found is None else found.value
+
+
+def set_attribute(node: ir.Node, name: str, value: Any) -> None:
+    node.attributes[name] = _make_attribute(name, value)
+
+
+def _make_attribute(name: str, value: Any) -> ir.Attr:
+    if isinstance(value, tuple | list) and not value:
+        return ir.AttrInt64s(name, ())
+    return ir.convenience.convert_attribute(name, value)
+
+
+def is_custom(node: ir.Node) -> bool:
+    return (node.domain, node.op_type) in CUSTOM
+
+
+def is_op(node: ir.Node | None, *op_types: str, domain: str = "") -> bool:
+    """False for an operator that the user has overridden: no pass may assume what it does."""
+    if node is None or node.op_type not in op_types or node.domain != domain:
+        return False
+    return not is_custom(node)
+
+
+def convention_of(node: ir.Node) -> Convention | None:
+    cls: Any = find(node.domain, node.op_type)
+    return None if cls is None else convention(cls)
+
+
+def source_op_type(node: ir.Node) -> str:
+    """The operator that the file has, where a pass has put another in its place."""
+    op_type: str = node.meta.get("op_type", node.op_type)
+    return op_type
+
+
+def label(node: ir.Node) -> str:
+    output = next((value.name for value in node.outputs if value.name), "")
+    return node_label(node.name or "", source_op_type(node), output)
+
+
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    return [a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
+
+
+def walk(graph: ir.Graph, *, backwards: bool = False) -> Iterator[ir.Node]:
+    """All nodes, subgraphs included, with producers first, or with `backwards` consumers first.
+
+    The caller may replace or remove the node that it was given, and nodes before it.
+    """
+    for node in reversed(graph) if backwards else graph:
+        if backwards:
+            yield node
+        if node.graph is not None:
+            for subgraph in subgraphs(node):
+                yield from walk(subgraph, backwards=backwards)
+        if not backwards:
+            yield node
+
+
+def graphs(graph: ir.Graph) -> list[ir.Graph]:
+    return [graph, *(subgraph for node in walk(graph) for subgraph in subgraphs(node))]
+
+
+def remove(node: ir.Node) -> None:
+    """Takes out a node whose outputs have no uses, and frees what it used."""
+    inner = [inside for subgraph in subgraphs(node) for inside in walk(subgraph)]
+    for user in (node, *inner):
+        for index in range(len(user.inputs)):
+            user.replace_input_with(index, None)
+    assert node.graph is not None
+    node.graph.remove(node)
+
+
+Operand = ir.Value | int | Sequence[int] | None
+"""Plain ints stand for int64 constants."""
+
+
+def _as_value(operand: Operand) -> ir.Value | None:
+    if operand is None or isinstance(operand, ir.Value):
+        return operand
+    return Constant(torch.tensor(operand, dtype=torch.int64))
+
+
+def set_input(node: ir.Node, index: int, operand: Operand) -> None:
+    node.resize_inputs(max(len(node.inputs), index + 1))
+    node.replace_input_with(index, _as_value(operand))
+
+
+class Rewrite:
+    """Builds nodes, at the newest opset, in front of an old one. They inherit its name."""
+
+    def __init__(self, node: ir.Node) -> None:
+        self.node = node
+
+    def add(self, op_type: str, *inputs: Operand, domain: str = "", **attributes: Any) -> ir.Value:
+        return self.add_node(op_type, inputs, attributes, domain=domain).outputs[0]
+
+    def add_node(
+        self,
+        op_type: str,
+        inputs: Sequence[Operand],
+        attributes: dict[str, Any],
+        *,
+        domain: str = "",
+        outputs: int = 1,
+    ) -> ir.Node:
+        """Attributes that are None are left out."""
+        node = ir.Node(
+            domain,
+            op_type,
+            [_as_value(operand) for operand in inputs],
+            [_make_attribute(k, v) for k, v in attributes.items() if v is not None],
+            num_outputs=outputs,
+            name=self.node.name or "",
+            metadata_props=self.node.metadata_props,
+        )
+        self.node.prepend(node)
+        # The graph has made up names, which would pass for the file's.
+        node.name = self.node.name
+        for value in node.outputs:
+            value.name = None
+        node.meta["op_type"] = source_op_type(self.node)
+        return node
+
+    def replace(self, *values: ir.Value) -> None:
+        """Puts `values` in place of the old node's outputs, and removes it."""
+        for old, new in zip(self.node.outputs, values, strict=False):
+            if new.name is None:
+                new.name = old.name
+            if new.type is None:
+                new.type, new.shape = old.type, old.shape
+            old.replace_all_uses_with(new)
+        remove(self.node)

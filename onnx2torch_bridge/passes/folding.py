@@ -1,0 +1,109 @@
+"""Computes, once, the small nodes whose inputs are all constant."""
+
+from math import prod
+
+import onnx_ir as ir
+import torch
+
+from ..ops import dtypes
+from .editing import Constant, Rewrite, attribute, is_op, walk
+from .wrappers import given_inputs, run_wrapper
+
+LARGEST_FOLD = 1 << 16
+"""Elements in a folded node's result. Anything larger is computed when the model runs."""
+FOLDING_BUDGET = 1 << 25
+"""Elements in all folded results of one model."""
+
+# A weight keeps its identity through these.
+_LAYOUTS = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten")
+_NO_LARGER = (
+    *("Slice", "Split", "Cast", "Neg", "Abs", "Not", "Sqrt", "Reciprocal", "Floor", "Ceil"),
+    *("Exp", "Log", "ReduceProd", "ReduceSum", "ReduceMax", "ReduceMin", "Concat"),
+)
+_BROADCASTS = (
+    *("Add", "Sub", "Mul", "Div", "Pow", "Mod", "Min", "Max", "Where", "And", "Or", "Equal"),
+    *("Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
+)
+_BY_VALUE = ("Gather", "ConstantOfShape", "Expand", "Tile", "Range", "CastLike")
+_FOLDABLE = (*_LAYOUTS, *_NO_LARGER, *_BROADCASTS, *_BY_VALUE)
+
+
+def fold_constants(graph: ir.Graph) -> None:
+    budget: float = FOLDING_BUDGET
+    for node in walk(graph):
+        inputs = given_inputs(node)
+        constants = [value for value in inputs if isinstance(value, Constant)]
+        if not constants or len(constants) != len(inputs) - inputs.count(None):
+            continue
+        if is_op(node, "Shape", "Size"):
+            Rewrite(node).replace(_measure(node, constants[0]))
+        elif is_op(node, *_FOLDABLE) and _may_fold(node, constants):
+            try:
+                cost = _result_size(node, [constant.tensor for constant in constants])
+                if cost > min(LARGEST_FOLD, budget) and node.op_type not in _LAYOUTS:
+                    continue
+                tensors = [c.tensor if isinstance(c, Constant) else None for c in inputs]
+                results = [_wrap(node, constants[0], each) for each in run_wrapper(node, tensors)]
+            except Exception:  # It may lie in a branch that never runs; if it runs, it fails then.
+                continue
+            budget -= 0 if node.op_type in _LAYOUTS else cost
+            Rewrite(node).replace(*results)
+
+
+def _measure(node: ir.Node, constant: Constant) -> Constant:
+    shape = tuple(constant.data.shape)
+    if node.op_type == "Size":
+        return Constant(torch.tensor(prod(shape)))
+    sizes = shape[attribute(node, "start") : attribute(node, "end")]
+    return Constant(torch.tensor(sizes, dtype=torch.int64))
+
+
+def _may_fold(node: ir.Node, constants: list[Constant]) -> bool:
+    if any(constant.element_type == dtypes.STRING for constant in constants):
+        return False
+    source = constants[0]
+    if node.op_type in _LAYOUTS:
+        # With other users left, the result would be a second, untied copy.
+        return len(source.uses()) == 1 or not (source.trainable or _is_large(source))
+    if any(constant.element_type in dtypes.CARRIERS for constant in constants):
+        return False
+    if node.op_type == "Cast" and attribute(node, "to") in dtypes.CARRIERS:
+        return False
+    return not any(constant.trainable or is_quantised(constant) for constant in constants)
+
+
+def _is_large(constant: Constant) -> bool:
+    return constant.tensor.numel() > LARGEST_FOLD
+
+
+def is_quantised(constant: Constant) -> bool:
+    data = constant.data
+    if not isinstance(data, torch.Tensor):
+        return False
+    return data.itemsize == 1 and data.dtype != torch.bool and data.numel() > 1
+
+
+def _result_size(node: ir.Node, tensors: list[torch.Tensor]) -> float:
+    """An upper bound, found without allocating."""
+    if node.op_type in _BROADCASTS:
+        longest = max(tensor.ndim for tensor in tensors)
+        shapes = [(1,) * (longest - tensor.ndim) + tuple(tensor.shape) for tensor in tensors]
+        return float(prod(max(sizes) for sizes in zip(*shapes, strict=True)))
+    match node.op_type, tensors:
+        case "Gather", [data, indices]:
+            return float(data.numel() / data.shape[attribute(node, "axis", 0)] * indices.numel())
+        case "ConstantOfShape", [shape]:
+            return float(prod(shape.tolist()))
+        case "Expand" | "Tile", [data, shape]:
+            return float(data.numel() * prod(max(size, 1) for size in shape.tolist()))
+        case "Range", [start, limit, delta]:
+            return abs((limit.item() - start.item()) / delta.item())
+    return sum(prod(max(size, 1) for size in tensor.shape) for tensor in tensors)
+
+
+def _wrap(node: ir.Node, source: Constant, result: torch.Tensor) -> Constant:
+    if node.op_type in _LAYOUTS:
+        return source.rearranged(result)
+    if node.op_type == "ConstantOfShape" and (value := attribute(node, "value")) is not None:
+        return Constant(result, int(value.dtype))
+    return Constant(result)

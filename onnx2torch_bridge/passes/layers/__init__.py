@@ -1,0 +1,1 @@
+"""Recognises nodes with constant weights that a stock torch.nn layer computes exactly."""

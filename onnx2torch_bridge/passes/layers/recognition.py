@@ -1,0 +1,53 @@
+"""The table of layer rules, and the pass that applies it."""
+
+import pkgutil
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from typing import TypeGuard
+
+import onnx_ir as ir
+
+from ..editing import STOCK, Constant, is_op, walk
+
+Rule = Callable[[ir.Node], None]
+
+_RULES: dict[str, Rule] = {}
+
+
+def layer_rule(*op_types: str) -> Callable[[Rule], Rule]:
+    """A rule replaces its node with one of the STOCK domain, or leaves it to its wrapper.
+
+    It must leave alone any node that is malformed, so that the wrapper can refuse it.
+    """
+
+    def register(rule: Rule) -> Rule:
+        _RULES.update(dict.fromkeys(op_types, rule))
+        return rule
+
+    return register
+
+
+@cache
+def _rules() -> dict[str, Rule]:
+    for family in pkgutil.iter_modules([str(Path(__file__).parent)]):
+        import_module(f".{family.name}", __package__)
+    return _RULES
+
+
+def is_weight(value: ir.Value | None, rank: int | None = None) -> TypeGuard[Constant]:
+    if not isinstance(value, Constant) or not value.may_be_weight:
+        return False
+    return rank in (None, value.tensor.ndim) and value.tensor.numel() > 0
+
+
+def recognise_layers(graph: ir.Graph) -> None:
+    for node in walk(graph):
+        if node.op_type in _rules() and is_op(node, node.op_type):
+            _rules()[node.op_type](node)
+    for node in walk(graph):
+        if node.domain == STOCK:
+            for value in node.inputs[1:3]:
+                if isinstance(value, Constant):
+                    value.trainable = True

@@ -1,0 +1,1 @@
+"""Brings nodes of old opsets to their operator's newest meaning; a file of adapters per family."""

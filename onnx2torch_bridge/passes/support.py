@@ -1,0 +1,111 @@
+"""Refuses, before any work, a model whose operators or attributes have no translation."""
+
+from dataclasses import dataclass
+
+import onnx
+import onnx_ir as ir
+
+from ..errors import InvalidModelError, UnsupportedError
+from ..ops.base import BRIDGE
+from ..ops.registry import find
+from .editing import is_custom, label, walk
+from .opsets.upgrade import has_adapter
+from .schemas import NEWEST_OPSETS, REQUIRED, attribute_types, newest_schema, schema_at
+from .tidying import is_result
+
+
+@dataclass(frozen=True)
+class UnsupportedOperator:
+    domain: str
+    op_type: str
+    count: int
+    example: str
+    """One of its nodes, in words."""
+
+    def __str__(self) -> str:
+        domain = f" of domain {self.domain!r}" if self.domain else ""
+        nodes = "1 node" if self.count == 1 else f"{self.count} nodes"
+        return f"{self.op_type!r}{domain}: {nodes}, such as {self.example}"
+
+
+def unsupported_operators(graph: ir.Graph) -> list[UnsupportedOperator]:
+    found: dict[tuple[str, str], list[ir.Node]] = {}
+    for node in walk(graph):
+        if not _is_supported(node):
+            found.setdefault((node.domain, node.op_type), []).append(node)
+    return [UnsupportedOperator(*key, len(nodes), label(nodes[0])) for key, nodes in found.items()]
+
+
+def _is_supported(node: ir.Node) -> bool:
+    key = (node.domain, node.op_type)
+    if node.domain == BRIDGE:
+        return is_result(node)
+    return find(*key) is not None or has_adapter(*key) or key in _WITHOUT_CLASS
+
+
+# Constants become values, and sizes are read on the host.
+_WITHOUT_CLASS = {("", "Constant"), ("", "Shape"), ("", "Size")}
+
+
+def check_support(model: ir.Model) -> None:
+    used = {node.domain for node in walk(model.graph) if not is_custom(node)}
+    for domain in sorted(used & NEWEST_OPSETS.keys()):
+        _check_opset(domain, model.opset_imports.get(domain))
+    if missing := unsupported_operators(model.graph):
+        example = missing[0]
+        raise UnsupportedError(
+            "The model uses operators that have no translation:\n"
+            + "".join(f"  {operator}\n" for operator in missing)
+            + "For each, write an nn.Module and decorate it, as in "
+            f"@bridge.register_op({example.op_type!r}, domain={example.domain!r})."
+        )
+    for node in walk(model.graph):
+        _check_against_schema(node, model.opset_imports.get(node.domain, 0))
+
+
+def _check_opset(domain: str, opset: int | None) -> None:
+    name = domain or "ai.onnx"
+    if opset is None or opset < 1:
+        raise InvalidModelError(f"The model uses operators of {name}, but imports no opset of it.")
+    if opset > NEWEST_OPSETS[domain]:
+        raise UnsupportedError(
+            f"The model has opset {opset} of {name}, and the newest known is "
+            f"{NEWEST_OPSETS[domain]}. Upgrade onnx2torch_bridge, or export at an older opset."
+        )
+    installed = onnx.defs.onnx_opset_version()
+    if not domain and opset > installed:
+        raise UnsupportedError(
+            f"The model has opset {opset}, but the installed onnx ends at {installed}. Upgrade it."
+        )
+
+
+def _check_against_schema(node: ir.Node, opset: int) -> None:
+    # Some exporters use an operator under an opset that predates it.
+    schema = schema_at(node.domain, node.op_type, opset) or newest_schema(node.domain, node.op_type)
+    if schema is None or is_custom(node):
+        return
+    types = attribute_types(schema)
+    for name, given in node.attributes.items():
+        if name not in types:
+            raise UnsupportedError(
+                f"In {label(node)}, the attribute {name!r} is not one that the operator has at "
+                f"opset {opset}. Remove it, or override the operator with @bridge.register_op."
+            )
+        if given.type != types[name]:
+            raise InvalidModelError(
+                f"In {label(node)}, the attribute {name!r} must be "
+                f"{ir.AttributeType(types[name]).name}, but is {given.type.name}."
+            )
+    for noun, count, least, most in (
+        ("inputs", len(node.inputs), schema.min_input, schema.max_input),
+        ("outputs", len(node.outputs), schema.min_output, schema.max_output),
+    ):
+        if not least <= count <= most:
+            bound = f"at least {least}" if count < least else f"at most {most}"
+            raise InvalidModelError(f"There are {count} {noun} on {label(node)}; it has {bound}.")
+    for index, value in enumerate(node.inputs):
+        if value is None and index < len(schema.inputs):
+            formal = schema.inputs[index]
+            # Exporters leave out Resize's roi and scales even at the opset that requires them.
+            if formal.option == REQUIRED and formal.name not in ("roi", "scales"):
+                raise InvalidModelError(f"The input {formal.name!r} of {label(node)} is missing.")
