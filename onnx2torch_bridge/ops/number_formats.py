@@ -64,7 +64,9 @@ def to_narrow(
 ) -> Tensor:
     """Converts to one of NARROW."""
     if element_type in BITS:
-        return wrap(x.double().round() if x.is_floating_point() else x, element_type)
+        if x.is_floating_point():  # Floats saturate, where integers wrap.
+            x = x.double().nan_to_num(0.0).round().clamp(*INTEGER_RANGES[element_type])
+        return wrap(x, element_type)
     if element_type == dtypes.FLOAT8E8M0:
         return _to_power_of_two(_double(x), saturate, round_mode)
     rounded = round_to_small_float(x, SMALL_FLOATS[element_type], saturate)
