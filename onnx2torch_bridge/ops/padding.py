@@ -1,0 +1,136 @@
+"""Padding and cropping, at any rank and of any element type."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from .base import HostInts, Index, Op, check_choice, op
+from .dtypes import NATIVE, STANDARD_FLOATS
+from .windows import Margins, as_margins, pad_constant, split, torch_pads
+
+_TORCH_MODES = {"reflect": "reflect", "edge": "replicate"}
+_TORCH_MODE_DTYPES = tuple(NATIVE[element_type] for element_type in STANDARD_FLOATS)
+
+
+@op
+class Pad(Op):
+    """Negative pads crop first. What is left is then mirrored or repeated as often as it takes."""
+
+    mode: str = "constant"
+
+    def __post_init__(self) -> None:
+        check_choice("mode", self.mode, "constant", "reflect", "edge", "wrap")
+
+    def forward(
+        self,
+        data: Tensor,
+        pads: HostInts,
+        constant_value: Index | None = None,
+        axes: HostInts | None = None,
+    ) -> Tensor:
+        padded_axes = range(data.ndim) if axes is None else axes
+        if len(pads) != 2 * len(padded_axes):
+            raise ValueError(f"there are {len(pads)} pads for {len(padded_axes)} axes")
+        margins = _on_all_axes(as_margins(pads), padded_axes, data.ndim)
+        if not isinstance(data, Tensor):
+            return _pad_strings(data, lambda places: self._pad(places, margins), constant_value)
+        return self._pad(data, margins, constant_value)
+
+    def _pad(self, data: Tensor, margins: Margins, value: Tensor | int | None = None) -> Tensor:
+        if self.mode == "constant":
+            return _fill(data, margins, value)
+        return _extend(*_crop(data, margins), self.mode)
+
+
+@op
+class CenterCropPad(Op):
+    axes: tuple[int, ...] | None = None
+
+    def forward(self, input_data: Tensor, shape: HostInts) -> Tensor:
+        axes = range(input_data.ndim) if self.axes is None else self.axes
+        if len(shape) != len(axes):
+            raise ValueError(f"there are {len(shape)} sizes for {len(axes)} axes")
+        changes = []
+        for axis, target in zip(axes, shape, strict=True):
+            growth = target - input_data.shape[axis]
+            added, _ = split(torch.sym_max(growth, 0), extra_at_end=True)
+            removed, _ = split(torch.sym_max(-growth, 0), extra_at_end=True)
+            changes.append((added - removed, growth - added + removed))
+        margins = _on_all_axes(changes, axes, input_data.ndim)
+        if not isinstance(input_data, Tensor):
+            return _pad_strings(input_data, lambda places: pad_constant(places, margins), None)
+        return pad_constant(input_data, margins)
+
+
+def _on_all_axes(margins: Margins, axes: Sequence[int], rank: int) -> Margins:
+    if any(not -rank <= axis < rank for axis in axes) or len({a % rank for a in axes}) < len(axes):
+        raise ValueError(f"axes is {tuple(axes)}, but must be distinct axes of rank {rank}")
+    everywhere = [(0, 0)] * rank
+    for axis, pair in zip(axes, margins, strict=True):
+        everywhere[axis] = pair
+    return everywhere
+
+
+def _fill(data: Tensor, margins: Margins, value: Tensor | int | None) -> Tensor:
+    if isinstance(value, Tensor) and value.numel() > 0:
+        inside = _fill(torch.ones_like(data, dtype=torch.bool), margins, None)
+        return _fill(data, margins, None).where(inside, value.reshape(()).to(data.dtype))
+    number = 0 if value is None or isinstance(value, Tensor) else value
+    axes = list(zip(data.shape, margins, strict=True))
+    if any(size + min(begin, 0) + min(end, 0) < 0 for size, (begin, end) in axes):
+        # One side crops into what the other adds.
+        return data.new_full([size + begin + end for size, (begin, end) in axes], number)
+    return pad_constant(data, margins, number)
+
+
+def _crop(data: Tensor, margins: Margins) -> tuple[Tensor, Margins]:
+    """Applies the negative amounts, and gives back the rest."""
+    for axis, (begin, end) in enumerate(margins):
+        if begin < 0 or end < 0:
+            kept = data.shape[axis] + min(begin, 0) + min(end, 0)
+            data = data.narrow(axis, max(-begin, 0), kept)
+    return data, [(max(begin, 0), max(end, 0)) for begin, end in margins]
+
+
+def _extend(data: Tensor, margins: Margins, mode: str) -> Tensor:
+    if _torch_extends(data, margins, mode):
+        return F.pad(data, torch_pads(margins[2:]), _TORCH_MODES[mode])
+    for axis, (begin, end) in enumerate(margins):
+        if begin != 0 or end != 0:
+            size = data.shape[axis]
+            if size == 0:
+                raise ValueError(f"axis {axis} is empty, so {mode!r} has nothing to pad it with")
+            places = torch.arange(-begin, size + end, device=data.device)
+            data = data[(slice(None),) * axis + (_source(places, size, mode),)]
+    return data
+
+
+def _torch_extends(data: Tensor, margins: Margins, mode: str) -> bool:
+    """torch's kernels take batches of images, and mirror them only once."""
+    if mode not in _TORCH_MODES or data.dtype not in _TORCH_MODE_DTYPES or not 3 <= data.ndim <= 5:
+        return False
+    if any(amount != 0 for pair in margins[:2] for amount in pair) or data.numel() == 0:
+        return False
+    axes = zip(data.shape[2:], margins[2:], strict=True)
+    return mode == "edge" or all(begin < size and end < size for size, (begin, end) in axes)
+
+
+def _source(places: Tensor, size: int, mode: str) -> Tensor:
+    """Which element each place, inside the axis or outside it, takes."""
+    if mode == "edge":
+        return places.clamp(0, size - 1)
+    if mode == "wrap":
+        return places % size
+    last = size - 1
+    return last - (places % torch.sym_max(2 * last, 1) - last).abs()
+
+
+def _pad_strings(strings: Any, pad: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Pads the strings' numbers in their stead. They count from 1, so that 0 is the filling."""
+    filling = np.array("" if value is None else value, object).reshape(1)
+    numbers = torch.arange(1, strings.size + 1, device="cpu").reshape(strings.shape)
+    return np.concatenate((filling, strings.reshape(-1)))[pad(numbers).numpy(), ...]

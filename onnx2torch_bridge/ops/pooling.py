@@ -1,0 +1,172 @@
+"""Pooling, over windows or over whole images, and its inverse."""
+
+from math import inf, prod
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from .base import Op, check_choice, op
+from .windows import Ints, Sliding, along, check_positive
+
+_MAX_POOLS = (F.max_pool1d, F.max_pool2d, F.max_pool3d)
+_AVERAGE_POOLS = (F.avg_pool1d, F.avg_pool2d)
+
+
+class Pool(Sliding):
+    kernel_shape: tuple[int, ...]
+    ceil_mode: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("ceil_mode", self.ceil_mode, 0, 1)
+        self.window = self._window(self.kernel_shape, self.ceil_mode)
+        self.kernel_axes = tuple(range(-self.window.rank, 0))
+        # torch pools with even padding of up to half the kernel.
+        padding = self.window.even_padding
+        fits = padding and all(2 * p <= k for p, k in zip(padding, self.kernel_shape, strict=True))
+        self.torch_padding = padding if fits else None
+
+
+@op
+class MaxPool(Pool):
+    """Indices count through the whole input, batch and channels included."""
+
+    storage_order: int = 0
+    outputs: int = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("storage_order", self.storage_order, 0, 1)
+
+    def forward(self, x: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+        window = self.window
+        sizes = window.spatial_sizes(x)
+        # CUDA pools no integers. Bytes are exact as floats, and all of them beat -inf.
+        source = x if x.is_floating_point() else x.float()
+        indexed = self.outputs > 1
+        padding = None if indexed else self.torch_padding
+        if padding is None:
+            source = window.pad(source, -inf)
+        y = _MAX_POOLS[window.rank - 1](
+            source,
+            window.kernel,
+            window.strides,
+            padding or 0,
+            window.dilations,
+            ceil_mode=window.ceil_mode and padding is not None,
+            return_indices=indexed,
+        )
+        if not indexed:
+            return _as_type_of(y, x)
+        return _as_type_of(y[0], x), self._indices(y[1], source.shape[2:], sizes)
+
+    def _indices(self, found: Tensor, padded_sizes: Ints, sizes: Ints) -> Tensor:
+        """Turns places in one padded image into places in the whole input."""
+        window = self.window
+        batch, channels = found.shape[:2]
+        images = torch.arange(batch * channels, device=found.device)
+        indices = images.reshape(batch, channels, *(1,) * window.rank) * prod(sizes)
+        for axis, (begin, _) in enumerate(window.margins(sizes)):
+            place = found // prod(padded_sizes[axis + 1 :]) % padded_sizes[axis] - begin
+            # A window of nothing but -inf reports its first tap. Move on to its first real one.
+            place = place.where(place >= 0, place % window.dilations[axis])
+            step = prod(sizes[:axis] if self.storage_order else sizes[axis + 1 :])
+            indices = indices + place * step
+        return indices
+
+
+def _as_type_of(maxima: Tensor, x: Tensor) -> Tensor:
+    if x.is_floating_point():
+        return maxima
+    return maxima.clamp(min=torch.iinfo(x.dtype).min).to(x.dtype)
+
+
+@op
+class AveragePool(Pool):
+    """`count_include_pad` counts the padding, but never what `ceil_mode` adds past it."""
+
+    count_include_pad: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("count_include_pad", self.count_include_pad, 0, 1)
+        # avg_pool3d takes no half precision on the CPU, and no input smaller than its kernel.
+        self.has_kernel = self.window.rank < 3 and self.window.extents == self.window.kernel
+
+    def forward(self, x: Tensor) -> Tensor:
+        window = self.window
+        sizes = window.spatial_sizes(x)
+        if self.has_kernel and self.torch_padding is not None:
+            return _AVERAGE_POOLS[window.rank - 1](
+                x,
+                window.kernel,
+                window.strides,
+                self.torch_padding,
+                window.ceil_mode,
+                bool(self.count_include_pad),
+            )
+        padded = window.pad(x.to(torch.promote_types(x.dtype, torch.float32)))
+        if self.has_kernel:
+            pool = _AVERAGE_POOLS[window.rank - 1]
+            sums = pool(padded, window.kernel, window.strides) * prod(window.kernel)
+        else:
+            sums = window.unfold(padded).sum(self.kernel_axes)
+        return (sums / self._counts(sizes, x.device)).to(x.dtype)
+
+    def _counts(self, sizes: Ints, device: torch.device) -> Tensor:
+        """How many elements each window averages."""
+        window = self.window
+        counts = torch.ones((), dtype=torch.int64, device=device)
+        for axis, (begin, end) in enumerate(window.margins(sizes)):
+            low, high = (-begin, sizes[axis] + end) if self.count_include_pad else (0, sizes[axis])
+            taps = window.taps(axis, sizes, device)
+            counts = counts * along(((taps >= low) & (taps < high)).sum(0), axis, window.rank)
+        return counts.clamp(min=1)
+
+
+@op
+class LpPool(Pool):
+    """Unlike torch's lp_pool, this takes absolute values."""
+
+    p: float = 2
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_positive("p", self.p)
+
+    def forward(self, x: Tensor) -> Tensor:
+        windows = self.window.unfold(self.window.pad(x))
+        norms: Tensor = torch.linalg.vector_norm(windows, self.p, self.kernel_axes)
+        return norms
+
+
+def _image_axes(x: Tensor) -> Ints:
+    # To torch, no axes means all of them.
+    if x.ndim < 3:
+        raise ValueError(f"the input has rank {x.ndim}, but needs an axis after the channels")
+    return tuple(range(2, x.ndim))
+
+
+@op
+class GlobalAveragePool(Op):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.mean(_image_axes(x), keepdim=True)
+
+
+@op
+class GlobalMaxPool(Op):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.amax(_image_axes(x), keepdim=True)
+
+
+@op
+class GlobalLpPool(Op):
+    p: float = 2
+
+    def __post_init__(self) -> None:
+        check_positive("p", self.p)
+
+    def forward(self, x: Tensor) -> Tensor:
+        norms: Tensor = torch.linalg.vector_norm(x, self.p, _image_axes(x), keepdim=True)
+        return norms

@@ -1,0 +1,67 @@
+"""Conv and ConvTranspose as torch.nn's layers, with a pad or a crop for what those cannot do."""
+
+from typing import Any
+
+import onnx_ir as ir
+
+from ...ops.base import BRIDGE
+from ...ops.convolution import Conv, ConvTranspose
+from ...ops.windows import Window
+from ..editing import STOCK, Constant, Rewrite, input_at, rank
+from ..wrappers import build_wrapper
+from .recognition import is_weight, layer_rule
+
+
+@layer_rule("Conv", "ConvTranspose")
+def _convolution(node: ir.Node) -> None:
+    x, weight, bias = node.inputs[0], node.inputs[1], input_at(node, 2)
+    if not is_weight(weight) or not (bias is None or is_weight(bias, rank=1)):
+        return
+    conv = build_wrapper(node)
+    assert isinstance(conv, Conv | ConvTranspose)
+    try:
+        window = conv.window_of(weight.tensor)
+        transposed = conv.transpose(window) if isinstance(conv, ConvTranspose) else None
+    except ValueError:
+        return
+    rows, columns = weight.tensor.shape[:2]
+    channels = (rows, columns * conv.group) if transposed else (columns * conv.group, rows)
+    if rows % conv.group or rank(x) not in (None, window.rank + 2):
+        return
+    if isinstance(bias, Constant) and bias.tensor.numel() != channels[1]:
+        return
+
+    rewrite = Rewrite(node)
+
+    def add_layer(source: ir.Value | None, **padding: Any) -> ir.Value:
+        return rewrite.add(
+            f"{node.op_type}{window.rank}d",
+            *(source, weight, bias),
+            domain=STOCK,
+            in_channels=channels[0],
+            out_channels=channels[1],
+            kernel_size=window.kernel,
+            stride=window.strides,
+            dilation=window.dilations,
+            groups=conv.group,
+            bias=bias is not None,
+            **padding,
+        )
+
+    if transposed is None:
+        if window.even_padding is None:
+            x = rewrite.add("ConvPad", x, domain=BRIDGE, **_geometry(node, window))
+        y = add_layer(x, padding=window.even_padding)
+    elif exact := transposed.torch_padding():
+        y = add_layer(x, padding=exact[0], output_padding=exact[1])
+    else:
+        full = add_layer(x, output_padding=transposed.output_padding)
+        filling = bias if transposed.may_grow() else None
+        y = rewrite.add("ConvCrop", full, filling, domain=BRIDGE, **_geometry(node, window))
+    rewrite.replace(y)
+
+
+def _geometry(node: ir.Node, window: Window) -> dict[str, Any]:
+    """The node's attributes as the file gives them, so that export can put them back."""
+    given = {name: each.value for name, each in node.attributes.items() if name != "group"}
+    return given | {"kernel_shape": window.kernel}
