@@ -1,5 +1,6 @@
 """inspect(): what a model takes, gives and uses, found without reading its weights."""
 
+import os
 from collections import Counter
 from dataclasses import dataclass
 
@@ -24,8 +25,8 @@ class Inspection:
     unsupported: list[UnsupportedOperator]
 
 
-def inspect(source: Source) -> Inspection:
-    model = read_model(source)
+def inspect(source: Source, *, base_dir: str | os.PathLike[str] | None = None) -> Inspection:
+    model = read_model(source, base_dir=base_dir)
     signature = expose(model)
     operators = Counter(
         f"{node.domain}.{node.op_type}" if node.domain else node.op_type

@@ -1,12 +1,14 @@
 """Turns initializers and Constant nodes into Constant values, and says which are weights."""
 
+from math import prod
+
 import onnx_ir as ir
 import torch
 
 from ..errors import InvalidModelError
 from ..ops import dtypes
 from ..ops.base import Slot
-from ..reading.tensors import stays_mapped, view_tensor
+from ..reading.tensors import checked_shape, stays_mapped, view_tensor
 from .editing import (
     Constant,
     Rewrite,
@@ -51,9 +53,9 @@ def lift_constants(graph: ir.Graph, *, read_weights: bool) -> None:
 
 
 def _constant(tensor: ir.TensorProtocol, name: str | None, read_weights: bool) -> Constant:
-    kind = int(tensor.dtype)
-    if not read_weights and kind != dtypes.STRING and tensor.size > _LARGEST_NON_WEIGHT:
-        empty = torch.empty(tensor.shape.numpy(), dtype=dtypes.torch_dtype(kind), device="meta")
+    shape, kind = checked_shape(tensor), int(tensor.dtype)
+    if not read_weights and kind != dtypes.STRING and prod(shape) > _LARGEST_NON_WEIGHT:
+        empty = torch.empty(shape, dtype=dtypes.torch_dtype(kind), device="meta")
         return Constant(empty, kind, name)
     constant = Constant(view_tensor(tensor), kind, name)
     constant.mapped = stays_mapped(tensor)

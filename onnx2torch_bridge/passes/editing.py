@@ -9,6 +9,7 @@ import torch
 from ..errors import node_label
 from ..ops import dtypes
 from ..ops.registry import CUSTOM, Convention, convention, find
+from ..reading.structure import subgraphs as subgraphs
 from ..reading.tensors import Data
 
 STOCK = "torch.nn"
@@ -115,10 +116,6 @@ def source_op_type(node: ir.Node) -> str:
 def label(node: ir.Node) -> str:
     output = next((value.name for value in node.outputs if value.name), "")
     return node_label(node.name or "", source_op_type(node), output)
-
-
-def subgraphs(node: ir.Node) -> list[ir.Graph]:
-    return [a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
 
 
 def walk(graph: ir.Graph, *, backwards: bool = False) -> Iterator[ir.Node]:

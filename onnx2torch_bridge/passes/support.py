@@ -48,9 +48,10 @@ _WITHOUT_CLASS = {("", "Constant"), ("", "Shape"), ("", "Size")}
 
 
 def check_support(model: ir.Model) -> None:
-    used = {node.domain for node in walk(model.graph) if not is_custom(node)}
-    for domain in sorted(used & NEWEST_OPSETS.keys()):
-        _check_opset(domain, model.opset_imports.get(domain))
+    opsets = {(n.domain, n.version) for n in walk(model.graph) if not is_custom(n)}
+    for domain, opset in opsets:
+        if domain in NEWEST_OPSETS:
+            _check_opset(domain, opset)
     if missing := unsupported_operators(model.graph):
         example = missing[0]
         raise UnsupportedError(
@@ -60,7 +61,7 @@ def check_support(model: ir.Model) -> None:
             f"@bridge.register_op({example.op_type!r}, domain={example.domain!r})."
         )
     for node in walk(model.graph):
-        _check_against_schema(node, model.opset_imports.get(node.domain, 0))
+        _check_against_schema(node, node.version or 0)
 
 
 def _check_opset(domain: str, opset: int | None) -> None:

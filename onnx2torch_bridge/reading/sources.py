@@ -1,36 +1,84 @@
 """Opens whatever the user gave as a model."""
 
+import logging
 import os
+from contextvars import ContextVar
 from pathlib import Path
 
 import onnx
 import onnx_ir as ir
 
 from ..errors import InvalidModelError
+from .formats import parse
+from .hub import HubFile
+from .protos import make_readable
+from .storage import Storage, map_file
+from .structure import check_structure
 
 Source = str | os.PathLike[str] | bytes | onnx.ModelProto | ir.Model
 
+# onnx-ir logs the faults that check_structure then raises.
+_is_reading = ContextVar("is_reading", default=False)
+logging.getLogger("onnx_ir.serde").addFilter(lambda record: not _is_reading.get())
 
-def read_model(source: Source) -> ir.Model:
-    """A model that is ours to change: sorted, with the default domain spelled ""."""
+
+def read_model(
+    source: Source, *, base_dir: str | os.PathLike[str] | None = None, mmap: bool | None = None
+) -> ir.Model:
+    """A well-formed, sorted model that is ours to change. Weights are read when they are used."""
+    storage = Storage(mmap)
+    if base_dir is not None:
+        storage.folders = [Path(base_dir)]
     if isinstance(source, ir.Model):
-        model = source.clone()
+        model = _clone(source, storage)
     elif isinstance(source, onnx.ModelProto):
-        model = ir.from_proto(source)
-    elif isinstance(source, bytes):
-        model = ir.from_proto(onnx.load_model_from_string(source))
+        model = _from_proto(source, storage, is_borrowed=True)
+    elif isinstance(source, bytes | bytearray | memoryview):
+        model = _from_proto(parse(memoryview(source), "The data", storage), storage)
+    elif isinstance(source, str | os.PathLike):
+        model = _from_proto(_open(os.fspath(source), storage), storage)
     else:
-        model = ir.load(_local_path(os.fspath(source)).absolute())
-    model.graph.sort()
+        raise InvalidModelError(
+            f"A {type(source).__name__} is not a model. Give a path, 'hf://org/repo/file.onnx', "
+            "bytes, an onnx.ModelProto or an onnx_ir.Model."
+        )
+    check_structure(model)
+    storage.attach(model)
     return model
 
 
-def _local_path(name: str) -> Path:
-    if not name.startswith("hf://"):
-        return Path(name)
-    from huggingface_hub import hf_hub_download
+def local_path(name: str | os.PathLike[str]) -> Path:
+    """Where a model's file lies, after downloading it if it is on the hub."""
+    hub_file = HubFile.at(os.fspath(name))
+    return hub_file.fetch() if hub_file else Path(name)
 
-    parts = name.removeprefix("hf://").split("/", 2)
-    if len(parts) < 3:
-        raise InvalidModelError(f"{name!r} is not of the form hf://org/repo/path.onnx")
-    return Path(hf_hub_download(f"{parts[0]}/{parts[1]}", parts[2]))
+
+def _open(name: str, storage: Storage) -> onnx.ModelProto:
+    path = local_path(name)
+    if not storage.folders:
+        storage.folders = [path.parent, Path(os.path.realpath(path)).parent]
+        storage.hub_file = HubFile.at(name)
+    return parse(map_file(path).data, repr(name), storage, is_mapped=True)
+
+
+def _clone(model: ir.Model, storage: Storage) -> ir.Model:
+    try:
+        return model.clone()
+    except (RuntimeError, ValueError):  # Cloning needs sorted nodes, and sorting would change it.
+        return _from_proto(ir.to_proto(model), storage)
+
+
+def _from_proto(proto: onnx.ModelProto, storage: Storage, *, is_borrowed: bool = False) -> ir.Model:
+    if not proto.HasField("graph"):
+        raise InvalidModelError("The model has no graph.")
+    proto = make_readable(proto, storage, is_borrowed=is_borrowed)
+    token = _is_reading.set(True)
+    try:
+        return ir.serde.deserialize_model(proto)
+    except Exception as error:  # onnx-ir checks as it reads, and wraps whatever it finds.
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        raise InvalidModelError(f"The model is malformed: {str(cause)[:300]!r}") from cause
+    finally:
+        _is_reading.reset(token)

@@ -51,7 +51,7 @@ def has_adapter(domain: str, op_type: str) -> bool:
 def upgrade_opsets(model: ir.Model) -> None:
     for node in walk(model.graph):
         try:
-            _upgrade(node, model.opset_imports.get(node.domain, 1))
+            _upgrade(node, node.version or 1)
         except BridgeError:
             raise
         except (ValueError, TypeError, LookupError) as error:
