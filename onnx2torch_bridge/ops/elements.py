@@ -1,0 +1,63 @@
+"""Lets torch move and order the element types that it has few kernels for, or none."""
+
+from collections.abc import Callable, Container
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+ORDINARY = frozenset(
+    {torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.bool, torch.uint8}
+    | {torch.int8, torch.int16, torch.int32, torch.int64, torch.complex64, torch.complex128}
+)
+"""The dtypes that every indexing kernel takes. Not strings, float8 or wide unsigned integers."""
+
+WIDE_UNSIGNED = frozenset({torch.uint16, torch.uint32, torch.uint64})
+_SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def by_proxy(function: Callable[..., Any], *arguments: Any, moved: Container[int] = (0,)) -> Any:
+    """Calls a function that only moves elements, with integers standing in for them.
+
+    `moved` gives the positions of the arguments that hold the elements. Numbers go by their bits,
+    and strings by their place in a list, where 0 is the empty string.
+    """
+    sample = next(value for index, value in enumerate(arguments) if index in moved)
+    if isinstance(sample, Tensor):
+        bits = _SIGNED[sample.itemsize]
+        proxies = [value.view(bits) if i in moved else value for i, value in enumerate(arguments)]
+        return _each(lambda result: result.view(sample.dtype), function(*proxies))
+    texts = np.array([""], dtype=object)
+    proxies = []
+    for index, value in enumerate(arguments):
+        if index in moved:
+            proxies.append(torch.arange(texts.size, texts.size + value.size).reshape(value.shape))
+            texts = np.concatenate([texts, value.ravel()])
+        else:
+            proxies.append(value.cpu() if isinstance(value, Tensor) else value)
+    return _each(
+        lambda places: texts[places.reshape(-1).numpy()].reshape(places.shape), function(*proxies)
+    )
+
+
+def _each(restore: Callable[[Tensor], Any], results: Any) -> Any:
+    if isinstance(results, Tensor):
+        return restore(results)
+    return type(results)(map(restore, results))
+
+
+def sort_keys(data: Any) -> Tensor:
+    """An ordinary tensor whose elements compare as those of `data` do."""
+    if isinstance(data, np.ndarray):
+        return torch.from_numpy(np.unique(data.ravel(), return_inverse=True)[1]).reshape(data.shape)
+    tensor: Tensor = data
+    if tensor.dtype in WIDE_UNSIGNED:
+        bits = _SIGNED[tensor.itemsize]
+        return tensor.view(bits) ^ torch.iinfo(bits).min
+    return tensor if tensor.dtype in ORDINARY else tensor.float()
+
+
+def unsigned_from_keys(keys: Tensor, dtype: torch.dtype) -> Tensor:
+    """Undoes `sort_keys` for a wide unsigned type."""
+    return (keys ^ torch.iinfo(keys.dtype).min).view(dtype)
