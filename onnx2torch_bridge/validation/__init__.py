@@ -1,0 +1,1 @@
+"""Checks a converted model against known answers."""

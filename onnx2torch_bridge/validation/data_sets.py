@@ -1,0 +1,136 @@
+"""Reads a data set, and binds its values to a model's inputs and outputs."""
+
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
+from onnx import numpy_helper
+
+from ..reading.signature import Signature, fits
+from ..reading.value_types import MapType, OptionalType, SequenceType, TensorType, ValueType
+from . import layout
+from .errors import DataSetError
+
+_PROTOS: dict[type, Any] = {
+    TensorType: onnx.TensorProto,
+    SequenceType: onnx.SequenceProto,
+    OptionalType: onnx.OptionalProto,
+    MapType: onnx.MapProto,
+}
+_UNREADABLE = (
+    *(DecodeError, zipfile.BadZipFile, zlib.error, EOFError, OSError, MemoryError),
+    *(ValueError, TypeError, LookupError, RuntimeError),
+)
+
+
+@dataclass(frozen=True)
+class DataSet:
+    name: str
+    inputs: dict[str, Any]
+    outputs: dict[str, Any]
+    may_hold_labels: bool = False
+    """The oldest sets can hold one-hot labels where the model gives scores."""
+
+
+def read_data_set(path: Path, signature: Signature) -> DataSet:
+    try:
+        data = _read_npz(path, signature) if path.suffix == ".npz" else _read_pb(path, signature)
+    except _UNREADABLE as error:
+        raise DataSetError(f"Cannot read {path.name!r}: {error}") from error
+    if not data.outputs:
+        raise DataSetError(f"{path.name!r} holds no expected output.")
+    return data
+
+
+def _read_pb(folder: Path, signature: Signature) -> DataSet:
+    return DataSet(
+        folder.name,
+        _bind_files(folder, "input", list(signature.inputs), signature.inputs),
+        _bind_files(folder, "output", signature.output_names, signature.outputs),
+    )
+
+
+def _bind_files(
+    folder: Path, role: str, order: Sequence[str], types: Mapping[str, ValueType]
+) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for position, file in layout.numbered(folder, rf"{role}_(\d+)\.pb"):
+        content = file.read_bytes()
+        named = _by_name(content, types)
+        if named is None:
+            if position >= len(order):
+                raise ValueError(f"{file.name} is none of the model's {role}s, {list(order)}.")
+            named = order[position], _PROTOS[type(types[order[position]])].FromString(content)
+        name, proto = named
+        if name in values and order.count(name) == 1:
+            raise ValueError(f"two files hold the {role} {name!r}.")
+        values.setdefault(name, _decode(proto))
+    return values
+
+
+def _by_name(content: bytes, types: Mapping[str, ValueType]) -> tuple[str, Any] | None:
+    """A .pb file does not say what kind of message it is, so try the kinds that the model has."""
+    for kind in dict.fromkeys(map(type, types.values())):
+        try:
+            proto = _PROTOS[kind].FromString(content)
+        except DecodeError:
+            continue
+        if isinstance(types.get(proto.name), kind):
+            return proto.name, proto
+    return None
+
+
+def _decode(proto: Any) -> Any:
+    if isinstance(proto, onnx.TensorProto):
+        if proto.data_location == onnx.TensorProto.EXTERNAL:
+            raise ValueError(f"the tensor {proto.name!r} points to another file.")
+        if not proto.data_type:
+            raise ValueError("a .pb file holds no tensor, where the model has one.")
+        return numpy_helper.to_array(proto)
+    if isinstance(proto, onnx.MapProto):
+        keys = [*proto.keys, *(key.decode() for key in proto.string_keys)]
+        return dict(zip(keys, (value.item() for value in _decode(proto.values)), strict=True))
+    held = [v for field, v in proto.ListFields() if field.name not in ("name", "elem_type")]
+    if isinstance(proto, onnx.OptionalProto):
+        return _decode(held[0]) if held else None
+    if isinstance(proto, onnx.SequenceProto):
+        return [_decode(item) for items in held for item in items]
+    raise ValueError(f"a .pb file holds a {type(proto).__name__}, which cannot be compared.")
+
+
+def _read_npz(file: Path, signature: Signature) -> DataSet:
+    """The arrays "inputs" and "outputs" each have one row for each of the model's."""
+    with zipfile.ZipFile(file) as members:
+        if sum(member.file_size for member in members.infolist()) > layout.MAX_UNPACKED_BYTES:
+            raise ValueError(f"it unpacks to over {layout.MAX_UNPACKED_BYTES / 2**30:g} GiB.")
+    with np.load(file, allow_pickle=False) as arrays:
+        inputs, outputs = list(arrays["inputs"]), list(arrays["outputs"])
+    if len(inputs) != len(signature.inputs) or len(outputs) > len(signature.output_names):
+        raise ValueError(
+            f"it holds {len(inputs)} inputs and {len(outputs)} outputs, for a model {signature}."
+        )
+    ports = zip(signature.inputs.items(), inputs, strict=True)
+    return DataSet(
+        file.name,
+        {name: _unflatten(array, kind) for (name, kind), array in ports},
+        dict(zip(signature.output_names, outputs, strict=False)),
+        may_hold_labels=True,
+    )
+
+
+def _unflatten(array: NDArray[Any], kind: ValueType) -> NDArray[Any]:
+    """Gives flat pixels the declared shape, if that leaves at most one size open."""
+    if array.ndim != 1 or not isinstance(kind, TensorType) or fits(kind.shape, array.shape):
+        return array
+    shape = [size if isinstance(size, int) else -1 for size in kind.shape or ()]
+    if shape.count(-1) > 1 or (-1 not in shape and prod(shape) != array.size):
+        return array
+    return array.reshape(shape)

@@ -1,0 +1,97 @@
+"""Finds the model and its data sets in a folder or archive of the model zoo's layout."""
+
+import re
+import tarfile
+import tempfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+
+from .errors import DataSetError
+
+MAX_UNPACKED_BYTES = 8 * 2**30
+MAX_MEMBERS = 50_000
+
+
+@dataclass(frozen=True)
+class Layout:
+    model: Path
+    data_sets: list[Path]
+    """Folders of .pb files, and .npz files."""
+
+
+@contextmanager
+def open_layout(path: Path) -> Iterator[Layout]:
+    """`path` is a folder, a .tar.gz of one, or a model with its data sets beside it."""
+    if not path.exists():
+        raise DataSetError(f"{str(path)!r} does not exist.")
+    if path.is_file() and path.name.lower().endswith((".tar.gz", ".tgz", ".tar")):
+        with tempfile.TemporaryDirectory(prefix="onnx2torch-bridge-") as scratch:
+            _unpack(path, Path(scratch))
+            yield _search(Path(scratch), path)
+    elif path.is_dir():
+        yield _search(path, path)
+    else:
+        yield Layout(path, _data_sets(path.parent, path.parent))
+
+
+def numbered(folder: Path, pattern: str) -> list[tuple[int, Path]]:
+    """The entries whose names match, by the number in the pattern's first group."""
+    matches = ((re.fullmatch(pattern, entry.name), entry) for entry in folder.iterdir())
+    return sorted((int(match[1]), entry) for match, entry in matches if match)
+
+
+def _search(folder: Path, shown: Path) -> Layout:
+    entries = _visible(folder)
+    # Archives wrap their contents in a folder or two.
+    while len(entries) == 1 and entries[0].is_dir() and not entries[0].is_symlink():
+        folder = entries[0]
+        entries = _visible(folder)
+    models = [entry for entry in entries if entry.suffix.lower() == ".onnx" and entry.is_file()]
+    models = [model for model in models if model.name == "model.onnx"] or models
+    if not models:
+        raise DataSetError(f"{str(shown)!r} holds no .onnx file.")
+    if len(models) > 1:
+        names = [model.name for model in models]
+        raise DataSetError(f"{str(shown)!r} holds several models, {names}; give the path of one.")
+    return Layout(models[0], _data_sets(folder, shown))
+
+
+def _visible(folder: Path) -> list[Path]:
+    # macOS leaves a "._model.onnx" beside each file that it archives.
+    return sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
+
+
+def _data_sets(folder: Path, shown: Path) -> list[Path]:
+    found = numbered(folder, r"test_data_set_(\d+)") + numbered(folder, r"test_data_(\d+)\.npz")
+    if not found:
+        raise DataSetError(
+            f"{str(shown)!r} holds no test_data_set_N folder and no test_data_N.npz file, "
+            "so there is nothing to compare with."
+        )
+    return [entry for _, entry in found]
+
+
+def _unpack(archive: Path, target: Path) -> None:
+    total = 0
+    try:
+        with tarfile.open(archive) as members:
+            for count, member in enumerate(members, 1):
+                total += member.size
+                if total > MAX_UNPACKED_BYTES or count > MAX_MEMBERS:
+                    raise DataSetError(
+                        f"{str(archive)!r} unpacks to over {MAX_UNPACKED_BYTES / 2**30:g} GiB or "
+                        f"{MAX_MEMBERS} files. If you trust it, unpack it and verify the folder."
+                    )
+                name = PureWindowsPath(member.name)  # Splits at both kinds of slash.
+                if name.anchor or ".." in name.parts or not (member.isfile() or member.isdir()):
+                    raise DataSetError(
+                        f"{str(archive)!r} holds {member.name!r}, which is not a plain file or "
+                        "folder inside the archive."
+                    )
+                members.extract(member, target, filter="data")
+    except (tarfile.TarError, zlib.error, EOFError, OSError, ValueError) as error:
+        reason = str(error).partition("\n")[0].rstrip(":")
+        raise DataSetError(f"Cannot unpack {str(archive)!r}: {reason}.") from error
