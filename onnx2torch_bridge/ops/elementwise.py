@@ -1,0 +1,216 @@
+"""Arithmetic, element by element."""
+
+from functools import reduce
+from math import inf
+from typing import Annotated, Any
+
+import torch
+from torch import Tensor
+
+from . import unsigned
+from .base import MICROSOFT, Op, Slot, check_choice, op
+from .precision import as_real, widened
+from .rows import Row, row
+from .unsigned import SIGNED, in_order, on_bits, to_bits
+
+Scalar = Annotated[Tensor | float, Slot.INDEX]
+"""A number when the value has rank 0 and is already on the host, else a tensor."""
+
+
+class Unary(Row):
+    def forward(self, input: Tensor) -> Tensor:
+        return type(self).function(input)
+
+
+Acos = row(Unary, "Acos", torch.acos)
+Acosh = row(Unary, "Acosh", torch.acosh)
+Asin = row(Unary, "Asin", torch.asin)
+Asinh = row(Unary, "Asinh", torch.asinh)
+Atan = row(Unary, "Atan", torch.atan)
+Atanh = row(Unary, "Atanh", torch.atanh)
+Ceil = row(Unary, "Ceil", torch.ceil)
+Cos = row(Unary, "Cos", torch.cos)
+Cosh = row(Unary, "Cosh", torch.cosh)
+Exp = row(Unary, "Exp", torch.exp)
+Expm1 = row(Unary, "Expm1", torch.expm1)
+Floor = row(Unary, "Floor", torch.floor)
+Log = row(Unary, "Log", torch.log)
+Log1p = row(Unary, "Log1p", torch.log1p)
+Neg = row(Unary, "Neg", torch.neg)
+Not = row(Unary, "Not", torch.logical_not)
+Reciprocal = row(Unary, "Reciprocal", torch.reciprocal)
+Round = row(Unary, "Round", torch.round)
+Sin = row(Unary, "Sin", torch.sin)
+Sinh = row(Unary, "Sinh", torch.sinh)
+Sqrt = row(Unary, "Sqrt", torch.sqrt)
+Tan = row(Unary, "Tan", torch.tan)
+
+
+class Binary(Row):
+    """Gives the same bits whether integers are signed or not."""
+
+    def forward(self, a: Tensor, b: Tensor) -> Tensor:
+        if a.dtype in SIGNED:
+            return on_bits(type(self).function, a, b)
+        return type(self).function(a, b)
+
+
+Add = row(Binary, "Add", torch.add)
+Sub = row(Binary, "Sub", torch.sub)
+Mul = row(Binary, "Mul", torch.mul)
+And = row(Binary, "And", torch.logical_and)
+Or = row(Binary, "Or", torch.logical_or)
+Xor = row(Binary, "Xor", torch.logical_xor)
+BitwiseAnd = row(Binary, "BitwiseAnd", torch.bitwise_and)
+BitwiseOr = row(Binary, "BitwiseOr", torch.bitwise_or)
+BitwiseXor = row(Binary, "BitwiseXor", torch.bitwise_xor)
+
+
+class Extreme(Row):
+    def forward(self, *inputs: Tensor) -> Tensor:
+        function = type(self).function
+        if inputs[0].dtype in SIGNED:
+            return in_order(lambda *ordered: reduce(function, ordered), *inputs)
+        return reduce(function, inputs)
+
+
+Max = row(Extreme, "Max", torch.maximum)
+Min = row(Extreme, "Min", torch.minimum)
+
+
+@op
+class Sum(Op):
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return reduce(torch.add, inputs)
+
+
+@op
+class Mean(Op):
+    def forward(self, *inputs: Tensor) -> Tensor:
+        total: Tensor = reduce(torch.add, [widened(input) for input in inputs])
+        return (total / len(inputs)).to(inputs[0].dtype)
+
+
+@op(domain=MICROSOFT)
+class BiasAdd(Op):
+    def forward(self, input: Tensor, bias: Tensor, skip: Tensor) -> Tensor:
+        return input + bias + skip
+
+
+@op
+class Abs(Op):
+    def forward(self, input: Tensor) -> Tensor:
+        return input if input.dtype in SIGNED else input.abs()
+
+
+@op
+class Sign(Op):
+    """Unlike torch.sign, it keeps NaN."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.dtype in SIGNED:
+            return (to_bits(input) != 0).to(input.dtype)
+        sign = input.sign()
+        return sign.masked_fill(input.isnan(), torch.nan) if input.is_floating_point() else sign
+
+
+@op
+class Erf(Op):
+    def forward(self, input: Tensor) -> Tensor:
+        if input.is_floating_point():
+            return input.erf()
+        return as_real(input).erf().to(input.dtype)  # Opset 9 took integers.
+
+
+@op
+class BitwiseNot(Op):
+    def forward(self, input: Tensor) -> Tensor:
+        return on_bits(torch.bitwise_not, input)
+
+
+@op
+class BitShift(Op):
+    direction: str
+
+    def __post_init__(self) -> None:
+        check_choice("direction", self.direction, "LEFT", "RIGHT")
+
+    def forward(self, input: Tensor, count: Tensor) -> Tensor:
+        if self.direction == "LEFT":
+            return on_bits(torch.bitwise_left_shift, input, count)
+        return unsigned.shift_right(input, count) if input.dtype in SIGNED else input >> count
+
+
+@op
+class Div(Op):
+    """Rounds integers toward zero."""
+
+    def forward(self, a: Tensor, b: Tensor) -> Tensor:
+        if a.is_floating_point():
+            return torch.div(a, b)
+        if a.dtype in SIGNED:
+            return unsigned.divide(a, b)
+        return torch.div(a, b, rounding_mode="trunc")
+
+
+@op
+class Mod(Op):
+    """The remainder has the sign of `b`, or with `fmod` that of `a`."""
+
+    fmod: int = 0
+
+    def __post_init__(self) -> None:
+        check_choice("fmod", self.fmod, 0, 1)
+
+    def forward(self, a: Tensor, b: Tensor) -> Tensor:
+        if a.dtype in SIGNED:
+            return unsigned.remainder(a, b)
+        if self.fmod:
+            return torch.fmod(a, b)
+        rest = torch.remainder(a, b)
+        return rest.copysign(b) if a.is_floating_point() else rest  # Zeros have that sign too.
+
+
+@op
+class Pow(Op):
+    """The result has the type of the base, whatever the exponent's."""
+
+    def forward(self, base: Tensor, exponent: Tensor) -> Tensor:
+        if base.dtype == exponent.dtype:
+            return torch.pow(base, exponent)
+        if base.is_floating_point() or exponent.is_floating_point():
+            x, y = as_real(base), as_real(exponent)
+            common = torch.promote_types(x.dtype, y.dtype)
+            return torch.pow(x.to(common), y.to(common)).to(base.dtype)
+        return torch.pow(base.long(), exponent.long()).to(base.dtype)
+
+
+@op
+class Clip(Op):
+    """Where `min` is above `max`, every result is `max`."""
+
+    def forward(
+        self, input: Tensor, min: Scalar | None = None, max: Scalar | None = None
+    ) -> Tensor:
+        dtype = input.dtype
+        low, high = _bound(min, dtype), _bound(max, dtype)
+        result = unsigned.to_ordered(input)
+        if low is None or high is None or isinstance(low, Tensor) or isinstance(high, Tensor):
+            result = result if low is None else result.clamp_min(low)
+            result = result if high is None else result.clamp_max(high)
+        else:
+            result = result.clamp(low, high)
+        return unsigned.from_ordered(result, dtype)
+
+
+def _bound(bound: Scalar | None, dtype: torch.dtype) -> Any:
+    """A bound as torch.clamp takes it, for `to_ordered` values of this type."""
+    if bound is None:
+        return None
+    if isinstance(bound, Tensor):
+        return unsigned.to_ordered(bound.reshape(()))
+    if dtype in SIGNED:
+        return bound + torch.iinfo(SIGNED[dtype]).min
+    if dtype.is_floating_point and abs(bound) > torch.finfo(dtype).max:
+        return inf if bound > 0 else -inf  # torch refuses to round it.
+    return bound

@@ -1,0 +1,14 @@
+"""Wider types for the steps of a computation that would overflow or round too early."""
+
+import torch
+from torch import Tensor
+
+
+def widened(x: Tensor) -> Tensor:
+    """Floats of fewer than 32 bits as float32, and anything else as it is."""
+    return x.float() if x.dtype.is_floating_point and x.dtype.itemsize < 4 else x
+
+
+def as_real(x: Tensor) -> Tensor:
+    """Like `widened`, with integers as float64."""
+    return widened(x) if x.dtype.is_floating_point else x.to(torch.float64)
