@@ -59,6 +59,11 @@ def to_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype)
 
 
+def widened(x: Tensor) -> Tensor:
+    """As float32, unless it is float64."""
+    return x if x.dtype == torch.float64 else x.float()
+
+
 def to_narrow(
     x: Tensor, element_type: int, saturate: bool = True, round_mode: str = "up"
 ) -> Tensor:
