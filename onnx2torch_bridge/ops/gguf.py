@@ -1,0 +1,157 @@
+"""DequantizePacked: GGUF's block formats, as the standard lays them out.
+
+A decoder takes one block's bytes to a row, and gives float32 values that flatten to its elements.
+"""
+
+from collections.abc import Callable
+from math import prod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import dtypes
+from .base import Fixed, Placed, check_choice, op
+from .casting import float4_values
+from .packing import split_bytes
+
+_NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+
+
+def _number(blocks: Tensor, start: int, dtype: torch.dtype = torch.float16) -> Tensor:
+    field = blocks[:, start : start + dtype.itemsize]
+    return field.clone(memory_format=torch.contiguous_format).view(dtype).float()
+
+
+def _fields(data: Tensor, bits: int, run: int = 1) -> Tensor:
+    """Takes `run` bytes at a time: the lowest field of each, then the next of each, and so on."""
+    fields = split_bytes(data, bits).unflatten(1, (-1, run, 8 // bits))
+    return fields.transpose(2, 3).flatten(1).int()
+
+
+def _scaled(scales: Tensor, codes: Tensor) -> Tensor:
+    """Each scale serves an equal share of the codes."""
+    return scales.unsqueeze(2) * codes.unflatten(1, (scales.shape[1], -1))
+
+
+def _five_bits(data: Tensor) -> Tensor:
+    return _fields(data[:, 4:], 4, 16) + 16 * _fields(data[:, :4], 1)
+
+
+def _signed(data: Tensor) -> Tensor:
+    return data.view(torch.int8)
+
+
+def _q2_k(b: Tensor) -> Tensor:
+    scales, minima = _number(b, 80) * (b[:, :16] & 15), _number(b, 82) * (b[:, :16] >> 4)
+    return _scaled(scales, _fields(b[:, 16:80], 2, 32)) - minima.unsqueeze(2)
+
+
+def _q3_k(b: Tensor) -> Tensor:
+    scales = _fields(b[:, 96:104], 4, 8) + 16 * _fields(b[:, 104:108], 2, 4) - 32
+    codes = _fields(b[:, 32:96], 2, 32) + 4 * _fields(b[:, :32], 1, 32) - 4
+    return _scaled(_number(b, 108) * scales, codes)
+
+
+def _with_six_bit_scales(b: Tensor, codes: Tensor) -> Tensor:
+    """Eight bytes hold four scales and four minima, and the top two bits of as many more."""
+    whole = b[:, 4:12].int()
+    split = _fields(b[:, 12:16], 4, 4) + 16 * (whole >> 6)
+    scales, minima = torch.cat([each.unflatten(1, (2, 4)) for each in (whole & 63, split)], 2).unbind(1)
+    return _scaled(_number(b, 0) * scales, codes) - (_number(b, 2) * minima).unsqueeze(2)
+
+
+def _q5_k(b: Tensor) -> Tensor:
+    return _with_six_bit_scales(b, _fields(b[:, 48:], 4, 32) + 16 * _fields(b[:, 16:48], 1, 32))
+
+
+def _q6_k(b: Tensor) -> Tensor:
+    codes = _fields(b[:, :128], 4, 64) + 16 * _fields(b[:, 128:192], 2, 32) - 32
+    return _scaled(_number(b, 208) * _signed(b[:, 192:208]), codes)
+
+
+def _iq4_xs(b: Tensor, table: Tensor) -> Tensor:
+    scales = _fields(b[:, 4:8], 4) + 16 * _fields(b[:, 2:4], 2) - 32
+    return _scaled(_number(b, 0) * scales, table[_fields(b[:, 8:], 4, 16)])
+
+
+def _tq1_0(b: Tensor) -> Tensor:
+    """A byte is a fraction of 256, whose base-3 digits are the codes."""
+    powers = 3 ** torch.arange(5, device=b.device).unsqueeze(1)
+    runs = (b[:, None, :32] * powers, b[:, None, 32:48] * powers, b[:, None, 48:52] * powers[:4])
+    fractions = torch.cat([run.flatten(1) for run in runs], 1) % 256
+    return _number(b, 52) * (fractions * 3 // 256 - 1)
+
+
+def _twice_float4(codes: Tensor) -> Tensor:
+    return 2 * float4_values(codes) + 0.0  # These formats have no negative zero.
+
+
+def _mxfp4(b: Tensor) -> Tensor:
+    half_scale = ((b[:, :1].long() + (1023 - 128)) << 52).view(torch.float64).float()
+    return half_scale * _twice_float4(_fields(b[:, 1:], 4, 16))
+
+
+def _nvfp4(b: Tensor) -> Tensor:
+    size = b[:, :4] & 127
+    scales = size.view(torch.float8_e4m3fn).float().nan_to_num(480.0)
+    scales = torch.where(b[:, :4] == 127, 0, scales)
+    return _scaled(scales / 2, _twice_float4(_fields(b[:, 4:], 4, 8)))
+
+
+class _Format(NamedTuple):
+    elements: int
+    size: int
+    decode: Callable[..., Tensor]
+    table: tuple[int, ...] = ()
+    """If there is one, the decoder takes it as a tensor, after the blocks."""
+
+
+_FORMATS = {
+    "q1_0": _Format(128, 18, lambda b: _number(b, 0) * (2 * _fields(b[:, 2:], 1) - 1)),
+    "q2_0": _Format(64, 18, lambda b: _number(b, 0) * (_fields(b[:, 2:], 2) - 1)),
+    "q4_0": _Format(32, 18, lambda b: _number(b, 0) * (_fields(b[:, 2:], 4, 16) - 8)),
+    "q4_1": _Format(32, 20, lambda b: _number(b, 0) * _fields(b[:, 4:], 4, 16) + _number(b, 2)),
+    "q5_0": _Format(32, 22, lambda b: _number(b, 0) * (_five_bits(b[:, 2:]) - 16)),
+    "q5_1": _Format(32, 24, lambda b: _number(b, 0) * _five_bits(b[:, 4:]) + _number(b, 2)),
+    "q8_0": _Format(32, 34, lambda b: _number(b, 0) * _signed(b[:, 2:])),
+    "q8_1": _Format(32, 36, lambda b: _number(b, 0) * _signed(b[:, 4:])),
+    "q2_k": _Format(256, 84, _q2_k),
+    "q3_k": _Format(256, 110, _q3_k),
+    "q4_k": _Format(256, 144, lambda b: _with_six_bit_scales(b, _fields(b[:, 16:], 4, 32))),
+    "q5_k": _Format(256, 176, _q5_k),
+    "q6_k": _Format(256, 210, _q6_k),
+    "q8_k": _Format(256, 292, lambda b: _number(b, 0, torch.float32) * _signed(b[:, 4:260])),
+    "iq4_nl": _Format(32, 18, lambda b, t: _number(b, 0) * t[_fields(b[:, 2:], 4, 16)], _NONLINEAR),
+    "iq4_xs": _Format(256, 136, _iq4_xs, _NONLINEAR),
+    "tq1_0": _Format(256, 54, _tq1_0),
+    "tq2_0": _Format(256, 66, lambda b: _number(b, 64) * (_fields(b[:, :64], 2, 32) - 1)),
+    "mxfp4": _Format(32, 17, _mxfp4),
+    "nvfp4": _Format(64, 36, _nvfp4),
+}
+
+
+@op
+class DequantizePacked(Placed):
+    format: str
+    shape: tuple[int, ...]
+    output_dtype: int = dtypes.FLOAT
+
+    def __post_init__(self) -> None:
+        check_choice("format", self.format, *(f"gguf:{name}" for name in _FORMATS))
+        check_choice("output_dtype", self.output_dtype, *dtypes.STANDARD_FLOATS)
+        layout = self._layout()
+        if not self.shape or min(self.shape) < 0 or self.shape[-1] % layout.elements:
+            raise ValueError(f"shape is {self.shape}, but must end in blocks of {layout.elements}")
+        self.place(self.output_dtype)
+        self.table: Tensor
+        self.register_buffer("table", torch.tensor(layout.table, dtype=torch.int8), persistent=False)
+
+    def _layout(self) -> _Format:
+        return _FORMATS[self.format.removeprefix("gguf:")]
+
+    def forward(self, x: Fixed) -> Tensor:
+        layout = self._layout()
+        blocks = x.reshape(prod(self.shape) // layout.elements, layout.size)
+        values = layout.decode(blocks, self.table) if layout.table else layout.decode(blocks)
+        return values.reshape(self.shape).to(self.made_dtype)
