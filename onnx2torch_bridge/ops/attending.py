@@ -1,0 +1,127 @@
+"""The steps that all attention operators share. Tensors are (batch, heads, length, width)."""
+
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+class Stage(IntEnum):
+    """How far the scores have come, numbered as Attention's qk_matmul_output_mode."""
+
+    SCALED = 0
+    CAPPED = 1
+    MASKED = 2
+    WEIGHTS = 3
+
+
+def split_heads(x: Tensor, heads: int) -> Tensor:
+    return x.unflatten(2, (heads, x.shape[2] // heads)).transpose(1, 2)
+
+
+def merge_heads(x: Tensor) -> Tensor:
+    return x.transpose(1, 2).flatten(2)
+
+
+def repeat_heads(x: Tensor, heads: int) -> Tensor:
+    """Shares each head among a run of neighbours. A single head is left to broadcast."""
+    return x.repeat_interleave(heads // x.shape[1], 1) if 1 < x.shape[1] < heads else x
+
+
+def appended(past: Tensor | None, new: Tensor) -> Tensor:
+    return new if past is None else torch.cat((past, new), 2)
+
+
+def per_sample(counts: Tensor) -> Tensor:
+    return counts.reshape(-1, 1, 1, 1)
+
+
+def key_positions(k: Tensor) -> Tensor:
+    return torch.arange(k.shape[2], device=k.device)
+
+
+def within_window(
+    q: Tensor, k: Tensor, offset: Tensor | int, left: int = -1, right: int = 0
+) -> Tensor:
+    """Which keys each query sees, if the first query is at `offset`. -1 leaves a side open."""
+    queries = torch.arange(q.shape[2], device=q.device).unsqueeze(1) + offset
+    ahead = key_positions(k) - queries
+    if left < 0:
+        return ahead <= right
+    return ahead >= -left if right < 0 else (ahead >= -left) & (ahead <= right)
+
+
+def restricted(mask: Tensor | None, allowed: Tensor) -> Tensor:
+    """A mask, boolean or additive, that also hides what is not `allowed`."""
+    if mask is None:
+        return allowed
+    return mask & allowed if mask.dtype == torch.bool else torch.where(allowed, mask, -torch.inf)
+
+
+def padded_mask(mask: Tensor, keys: int) -> Tensor:
+    """Hides the keys that lie past the end of a short mask."""
+    if mask.shape[-1] >= keys:
+        return mask
+    hidden = False if mask.dtype == torch.bool else -torch.inf
+    return functional.pad(mask, (0, keys - mask.shape[-1]), value=hidden)
+
+
+def scaled_scores(q: Tensor, k: Tensor, scale: float | None) -> Tensor:
+    scale = q.shape[3] ** -0.5 if scale is None else scale
+    # Half of the scale on each side keeps half-precision products from overflowing.
+    root = abs(scale) ** 0.5
+    scores: Tensor = (q * (root if scale >= 0 else -root)) @ repeat_heads(k * root, q.shape[1]).mT
+    return scores
+
+
+def softmax_or_zeros(scores: Tensor) -> Tensor:
+    """A row with every key hidden gets no weight, and no NaN in its gradient."""
+    is_empty = scores.isneginf().all(-1, keepdim=True)
+    return scores.masked_fill(is_empty, 0).softmax(-1).masked_fill(is_empty, 0)
+
+
+def weighted_values(weights: Tensor, v: Tensor) -> Tensor:
+    dtype = torch.promote_types(weights.dtype, v.dtype)
+    return weights.to(dtype) @ repeat_heads(v.to(dtype), weights.shape[1])
+
+
+def attend_in_stages(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    *,
+    scale: float | None,
+    softcap: float = 0.0,
+    precision: torch.dtype | None = None,
+    sinks: Tensor | None = None,
+) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """The result, and the scores at each Stage. `sinks` are scores, by head, of no value."""
+    masked = capped = scaled = scaled_scores(q, k, scale)
+    if softcap:
+        masked = capped = torch.tanh(scaled / softcap) * softcap
+    if mask is not None:
+        masked = restricted(capped, mask) if mask.dtype == torch.bool else capped + mask
+    scores = masked.to(precision or q.dtype)
+    if sinks is None:
+        weights = softmax_or_zeros(scores).to(q.dtype)
+    else:
+        column = sinks.reshape(-1, 1, 1).expand(*scores.shape[:3], 1)
+        weights = torch.cat((column, scores), 3).softmax(3)[..., 1:].to(q.dtype)
+    return weighted_values(weights, v).to(q.dtype), (scaled, capped, masked, weights)
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, causal: bool = False
+) -> Tensor:
+    """Plain attention on torch's fused kernels. Batches and heads broadcast, as in MatMul."""
+    if mask is not None:
+        mask = mask if mask.ndim == 4 else mask[(None,) * (4 - mask.ndim)]
+        if any(mask.shape[axis] > q.shape[axis] for axis in range(3)):
+            q = q.expand(*torch.broadcast_shapes(q.shape[:3], mask.shape[:3]), -1)
+    if k.shape[1] == v.shape[1] and k.shape[1] < q.shape[1]:
+        return functional.scaled_dot_product_attention(
+            q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=True
+        )
+    return functional.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale)
