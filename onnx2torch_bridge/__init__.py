@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from .inspection import inspect as inspect
     from .lowering.module import ConvertedModule as ConvertedModule
     from .ops.registry import register_op as register_op
+    from .validation.verification import verify as verify
 
 # Loaded on first use, so that importing the package, or asking for --help, does not load torch.
 _HOMES = {
@@ -17,6 +18,7 @@ _HOMES = {
     "convert": ".conversion",
     "inspect": ".inspection",
     "register_op": ".ops.registry",
+    "verify": ".validation.verification",
 }
 
 __all__ = ["BridgeError", *_HOMES]

@@ -1,19 +1,31 @@
 """convert(): reading, passes and lowering in a row."""
 
+import gc
 import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 
 import torch
 
+from .errors import InputError, UnsupportedError
+from .lowering.batch_check import check_batching
 from .lowering.builder import lower
 from .lowering.module import ConvertedModule
+from .passes.batching import baked_batch_size
 from .passes.pipeline import expose, prepare
 from .reading.sources import Source, read_model
+
+_CPU = torch.device("cpu")
 
 
 def convert(
     source: Source,
     *,
     device: torch.device | str | None = None,
+    inputs: Sequence[str] | None = None,
+    outputs: Sequence[str] | None = None,
+    dynamic_batch: bool = False,
+    trainable: Mapping[str, bool] | None = None,
     mmap: bool | None = None,
     base_dir: str | os.PathLike[str] | None = None,
 ) -> ConvertedModule:
@@ -23,11 +35,57 @@ def convert(
         source: A path, "hf://org/repo/path.onnx", bytes, a ModelProto or an onnx_ir.Model. It is
             never changed.
         device: Where the weights go; torch's default device if not given.
+        inputs: Names of ONNX values to take as the first inputs. Those of the model's own inputs
+            that are still needed follow them.
+        outputs: Names of ONNX values to return in place of the model's outputs.
+        dynamic_batch: Frees a batch size that is baked in, and checks that a batch then gives the
+            same answers as its rows.
+        trainable: Overrides, by ONNX name, which constants become parameters.
         mmap: Whether weights stay mapped from their file, copy-on-write. By default they do if
             there is over 1 GiB of external data; otherwise the module owns a copy.
         base_dir: The folder of the external data. A model given in memory reads none without it.
     """
-    target = torch.get_default_device() if device is None else torch.device(device)
-    model = read_model(source, base_dir=base_dir, mmap=mmap)
-    signature = prepare(model, expose(model))
-    return lower(model, signature, target)
+    target = usable_device(device)
+    with converting():
+        model = read_model(source, base_dir=base_dir, mmap=mmap)
+        declared = expose(model, _names("inputs", inputs), _names("outputs", outputs))
+        signature = prepare(model, declared, dynamic_batch=dynamic_batch, trainable=trainable)
+        if not dynamic_batch:
+            return lower(model, signature, target)
+        module = lower(model, signature, _CPU)
+        check_batching(module, baked_batch_size(declared))
+        return module.to(target)
+
+
+def _names(argument: str, names: Sequence[str] | None) -> list[str]:
+    if names is not None and (isinstance(names, str) or not names):
+        raise InputError(f"{argument}= takes a list of one or more names, not {names!r}.")
+    return list(names or ())
+
+
+def usable_device(device: torch.device | str | None) -> torch.device:
+    try:
+        target = torch.get_default_device() if device is None else torch.device(device)
+        torch.empty(0, device=target)
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).partition("\n")[0].partition(". ")[0]
+        raise UnsupportedError(f"The device {str(device)!r} is not available: {reason}.") from error
+    return target
+
+
+@contextmanager
+def converting() -> Iterator[None]:
+    """Shields a conversion from the caller's torch modes, and from the garbage collector.
+
+    A graph is many small objects that all stay alive, so collecting would only rescan them.
+    """
+    was_collecting = gc.isenabled()
+    gc.disable()
+    # Entering a device slows every torch call down.
+    on_cpu = nullcontext() if torch.get_default_device() == _CPU else _CPU
+    try:
+        with on_cpu, torch.inference_mode(False):
+            yield
+    finally:
+        if was_collecting:
+            gc.enable()

@@ -21,6 +21,12 @@ class NodeError(BridgeError, RuntimeError):
     """An operator failed while the model ran. The original exception is its cause."""
 
 
+def printable(text: object, limit: int = 300) -> str:
+    """Another library's message, which may quote the file, as one short and inert line."""
+    line = " ".join(str(text)[:limit].split())
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)
+
+
 def node_label(name: str, op_type: str, output: str) -> str:
     """Names a node in a message. Quoting keeps control characters from the file inert."""
     operator = op_type if op_type.isidentifier() else repr(op_type)

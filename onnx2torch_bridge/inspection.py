@@ -5,9 +5,11 @@ from collections import Counter
 from dataclasses import dataclass
 
 import torch
+from torch import fx
 
+from .conversion import converting
 from .lowering.builder import lower
-from .lowering.origin import ModelInfo
+from .lowering.origin import ORIGIN, ModelInfo
 from .passes.editing import walk
 from .passes.pipeline import expose, prepare
 from .passes.support import UnsupportedOperator, unsupported_operators
@@ -23,18 +25,36 @@ class Inspection:
     operators: dict[str, int]
     """How many nodes each operator has, commonest first."""
     unsupported: list[UnsupportedOperator]
+    parameters: int | None = None
+    """How many numbers would train. None while operators are unsupported, as is `syncs`."""
+    syncs: list[str] | None = None
+    """The nodes at which a GPU has to be waited for, since a shape or branch depends on data."""
 
 
 def inspect(source: Source, *, base_dir: str | os.PathLike[str] | None = None) -> Inspection:
-    model = read_model(source, base_dir=base_dir)
-    signature = expose(model)
-    operators = Counter(
-        f"{node.domain}.{node.op_type}" if node.domain else node.op_type
-        for node in walk(model.graph)
-        if not is_result(node)
+    """Takes the same sources as `convert`."""
+    with converting():
+        model = read_model(source, base_dir=base_dir)
+        info, declared = ModelInfo.of(model), expose(model)
+        counts = Counter(
+            f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+            for node in walk(model.graph)
+            if not is_result(node)
+        )
+        operators = dict(counts.most_common())
+        if unsupported := unsupported_operators(model.graph):
+            return Inspection(declared, info, operators, unsupported)
+        module = lower(model, prepare(model, declared, read_weights=False), torch.device("meta"))
+    parameters = sum(parameter.numel() for parameter in module.parameters())
+    return Inspection(module.signature, info, operators, [], parameters, syncing_nodes(module))
+
+
+def syncing_nodes(module: fx.GraphModule) -> list[str]:
+    origins = (
+        node.meta[ORIGIN]
+        for graph in module.modules()
+        if isinstance(graph, fx.GraphModule)
+        for node in graph.graph.find_nodes(op="call_module")
+        if getattr(graph.get_submodule(node.target), "reads_data", False) and ORIGIN in node.meta
     )
-    unsupported = unsupported_operators(model.graph)
-    if not unsupported:
-        signature = prepare(model, signature, read_weights=False)
-        signature = lower(model, signature, torch.device("meta")).signature
-    return Inspection(signature, ModelInfo.of(model), dict(operators.most_common()), unsupported)
+    return list(dict.fromkeys(map(str, origins)))

@@ -13,6 +13,7 @@ from ..errors import InvalidModelError
 from ..ops import dtypes
 from ..ops.base import Slot
 from ..ops.host import ToHost, ToTensor
+from ..ops.registry import find
 from ..passes.editing import STOCK, Constant, convention_of, is_op, label, subgraphs, walk
 from ..passes.folding import is_quantised
 from ..passes.tidying import is_result
@@ -111,8 +112,11 @@ class _Builder:
         found = constant_on_host(value) if isinstance(value, Constant) else self.values[value]
         return None if isinstance(found, fx.Node) else found
 
-    def _on_tensors(self, node: ir.Node) -> list[fx.Node]:
+    def _on_tensors(self, node: ir.Node) -> Sequence[fx.Node | Host]:
         call = self._call_layer(node) if node.domain == STOCK else self._call_wrapper(node)
+        if kind := getattr(find(node.domain, node.op_type), "host_result", 0):
+            call.meta[ELEMENT_TYPE] = kind
+            return [HostArray.of([call], kind, ())]
         if len(node.outputs) == 1:
             return [call]
         parts = [

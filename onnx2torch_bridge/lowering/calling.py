@@ -107,4 +107,9 @@ def _mismatch(name: str, expected: ValueType, value: Any) -> InputError:
         got = f"a numpy array of {value.dtype}{list(value.shape)} (see torch.from_numpy)"
     else:
         got = f"a {type(value).__name__}"
-    return InputError(f"Input {name!r} must be {expected}, but got {got}.")
+    hint = ""
+    if isinstance(expected, TensorType) and isinstance(value, torch.Tensor) and expected.shape:
+        any_batch = (None, *expected.shape[1:])
+        if fits(any_batch, value.shape) and not fits(expected.shape, value.shape):
+            hint = " To take any batch size, convert with dynamic_batch=True."
+    return InputError(f"Input {name!r} must be {expected}, but got {got}.{hint}")

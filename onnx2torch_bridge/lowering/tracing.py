@@ -19,9 +19,11 @@ def trace_shapes(module: fx.GraphModule, shapes: dict[str, tuple[int, ...]]) -> 
 
     tensors = [*module.parameters(), *module.buffers()]
     device = tensors[0].device if tensors else torch.device("cpu")
+    precisions = [parameter.dtype for parameter in module.parameters()]
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
         arguments = [
-            _stand_in(node, shapes, device) for node in module.graph.find_nodes(op="placeholder")
+            _stand_in(node, shapes, device, precisions)
+            for node in module.graph.find_nodes(op="placeholder")
         ]
         results = _ShapeInterpreter(module).run(*arguments)
     return [_shape(result) for result in (results if isinstance(results, tuple) else (results,))]
@@ -31,11 +33,15 @@ def _stand_in(
     node: fx.Node,
     shapes: dict[str, tuple[int, ...]],
     device: torch.device,
+    precisions: list[torch.dtype],
 ) -> Any:
     name, kind = node.meta[INPUT]
     if not isinstance(kind, TensorType) or kind.element_type in (0, dtypes.STRING):
         return _UNKNOWN
-    return torch.empty(shapes[name], dtype=dtypes.torch_dtype(kind.element_type), device=device)
+    dtype = dtypes.torch_dtype(kind.element_type)
+    if kind.element_type in dtypes.STANDARD_FLOATS and precisions and dtype not in precisions:
+        dtype = precisions[0]  # The module has been cast.
+    return torch.empty(shapes[name], dtype=dtype, device=device)
 
 
 def _shape(result: Any) -> Shape:

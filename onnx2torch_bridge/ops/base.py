@@ -39,12 +39,13 @@ HostIntOrInts = Annotated[int | tuple[int, ...], Slot.HOST]
 Index = Annotated[Tensor | int, Slot.INDEX]
 """An int when the value has rank 0 and is already on the host, else a tensor."""
 
-CONTEXT_KEYWORDS = frozenset({"outputs", "captures", "input_types", "output_types"})
+CONTEXT_KEYWORDS = frozenset({"outputs", "captures", "input_types", "output_types", "body_shapes"})
 """Keywords that are not ONNX attributes. A class that declares one is told, about its node:
 
 outputs: how many outputs it has.
 captures: how many trailing arguments are outer values, to be passed on to its subgraphs.
 input_types, output_types: the element type of each input or output; 0 where it is not known.
+body_shapes: hints at the shapes that its subgraph returns; None where a size or rank is not known.
 """
 
 
@@ -61,6 +62,8 @@ class Op(nn.Module):
     random: ClassVar[bool] = False
     reads_data: ClassVar[bool] = False
     """Whether it must wait for the device, because a shape or a branch depends on values."""
+    host_result: ClassVar[int] = 0
+    """If `forward` returns a Python number in place of a scalar tensor, its element type."""
 
     def __init_subclass__(cls) -> None:
         dataclass(kw_only=True, eq=False, repr=False)(cls)

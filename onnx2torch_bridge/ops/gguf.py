@@ -57,7 +57,9 @@ def _with_six_bit_scales(b: Tensor, codes: Tensor) -> Tensor:
     """Eight bytes hold four scales and four minima, and the top two bits of as many more."""
     whole = b[:, 4:12].int()
     split = _fields(b[:, 12:16], 4, 4) + 16 * (whole >> 6)
-    scales, minima = torch.cat([each.unflatten(1, (2, 4)) for each in (whole & 63, split)], 2).unbind(1)
+    scales, minima = torch.cat(
+        [each.unflatten(1, (2, 4)) for each in (whole & 63, split)], 2
+    ).unbind(1)
     return _scaled(_number(b, 0) * scales, codes) - (_number(b, 2) * minima).unsqueeze(2)
 
 
@@ -145,7 +147,9 @@ class DequantizePacked(Placed):
             raise ValueError(f"shape is {self.shape}, but must end in blocks of {layout.elements}")
         self.place(self.output_dtype)
         self.table: Tensor
-        self.register_buffer("table", torch.tensor(layout.table, dtype=torch.int8), persistent=False)
+        self.register_buffer(
+            "table", torch.tensor(layout.table, dtype=torch.int8), persistent=False
+        )
 
     def _layout(self) -> _Format:
         return _FORMATS[self.format.removeprefix("gguf:")]

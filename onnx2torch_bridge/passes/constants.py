@@ -1,14 +1,16 @@
 """Turns initializers and Constant nodes into Constant values, and says which are weights."""
 
+from collections.abc import Mapping
 from math import prod
 
 import onnx_ir as ir
 import torch
 
-from ..errors import InvalidModelError
+from ..errors import InputError, InvalidModelError
 from ..ops import dtypes
 from ..ops.base import Slot
 from ..reading.tensors import checked_shape, stays_mapped, view_tensor
+from .cutting import unknown_name
 from .editing import (
     Constant,
     Rewrite,
@@ -62,7 +64,7 @@ def _constant(tensor: ir.TensorProtocol, name: str | None, read_weights: bool) -
     return constant
 
 
-def mark_weights(graph: ir.Graph) -> None:
+def mark_weights(graph: ir.Graph, overrides: Mapping[str, bool]) -> None:
     """A weight is a float constant of several elements that a gradient can reach.
 
     Where layers keep their weights in initializers, Constant nodes are not weights.
@@ -70,13 +72,24 @@ def mark_weights(graph: ir.Graph) -> None:
     initializers_only = any(
         is_op(node, *_LAYERS) and _stems_from_initializer(input_at(node, 1)) for node in walk(graph)
     )
+    possible = set()
     for value in _reached_by_gradients(graph):
         if isinstance(value, Constant) and value.element_type in dtypes.STANDARD_FLOATS:
+            possible.add(value.name)
             # A constant without a name was an attribute at the model's own opset.
             value.may_be_weight = value.from_initializer or bool(
                 value.name and not initializers_only
             )
             value.trainable = value.may_be_weight and value.tensor.numel() > 1
+            if value.name and value.name in overrides:
+                value.may_be_weight = value.trainable = overrides[value.name]
+    if doubtful := [name for name in overrides if name not in possible]:
+        known = {str(v.name) for n in walk(graph) for v in n.inputs if isinstance(v, Constant)}
+        for name in doubtful:
+            if name not in known:
+                raise unknown_name("constant", name, sorted(known))
+            if overrides[name]:
+                raise InputError(f"The constant {name!r} cannot train: no gradient reaches it.")
 
 
 def _stems_from_initializer(value: ir.Value | None) -> bool:

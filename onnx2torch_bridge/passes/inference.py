@@ -5,6 +5,8 @@ may rely on types and ranks. Sizes are hints: onnx's rules are wrong in places, 
 enforce symbols, so no size is ever folded into the program.
 """
 
+from functools import cache
+
 import onnx
 import onnx_ir as ir
 import torch
@@ -17,6 +19,7 @@ from .schemas import NEWEST_OPSETS
 from .tidying import is_result
 
 _LARGEST_SHAPE_INPUT = 64
+_SHAPE_INPUTS = {"Reshape": 1, "Expand": 1, "ConstantOfShape": 0}
 _OPAQUE_DOMAIN = "opaque"
 _MAIN = "main"
 _ELEMENT_TYPES = frozenset(ir.DataType) - {ir.DataType.UNDEFINED}
@@ -28,6 +31,8 @@ def infer_types(graph: ir.Graph) -> None:
         for value in each.inputs:
             value.meta.setdefault("declared_rank", rank(value))
             value.shape = None
+        for value in each.outputs:
+            value.meta.setdefault("declared_shape", value.shape)
     for node in walk(graph):
         for value in node.outputs:
             value.shape = None
@@ -84,6 +89,9 @@ class _Skeleton:
         domain, op_type = ("", "Identity") if is_result(node) else (node.domain, node.op_type)
         if domain not in NEWEST_OPSETS or is_custom(node):
             domain, op_type = _OPAQUE_DOMAIN, "Unknown"
+        position = _SHAPE_INPUTS.get(op_type, len(inputs))
+        if position < len(inputs) and inputs[position]:
+            inputs[position] = self._capped(node.inputs[position], inputs[position], proto)
         outputs = [self._define(value) for value in node.outputs]
         written = proto.node.add(op_type=op_type, domain=domain, input=inputs, output=outputs)
         if domain == _OPAQUE_DOMAIN:
@@ -98,6 +106,15 @@ class _Skeleton:
                 self._write_graph(given.value, holder.g, with_shapes=False)
             else:
                 ir.serde.serialize_attribute_into(written.attribute.add(), given)
+
+    def _capped(self, shape: ir.Value | None, name: str, proto: onnx.GraphProto) -> str:
+        """onnx makes an axis for each element of a shape, even if it has billions."""
+        if isinstance(shape, Constant) and shape.data.shape <= (_LARGEST_SHAPE_INPUT,):
+            return name
+        bounds = [self._write_constant(bound, proto) for bound in _rank_bounds()]
+        capped = self._define(ir.Value())
+        proto.node.add(op_type="Slice", input=[name, *bounds], output=[capped])
+        return capped
 
     def _write_constant(self, constant: Constant, proto: onnx.GraphProto) -> str:
         data = constant.data
@@ -127,6 +144,11 @@ class _Skeleton:
             for given in node.attribute:
                 if given.type == onnx.AttributeProto.GRAPH:
                     self.read_back(given.g, symbols)
+
+
+@cache
+def _rank_bounds() -> tuple[Constant, ...]:
+    return Constant(torch.tensor([0])), Constant(torch.tensor([_LARGEST_SHAPE_INPUT + 1]))
 
 
 def _apply(found: onnx.TypeProto, value: ir.Value, symbols: set[int | str | None]) -> None:

@@ -1,9 +1,15 @@
 """The passes, in order."""
 
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
 import onnx_ir as ir
 
+from ..errors import UnsupportedError
 from ..reading.signature import Signature
+from .batching import free_batch
 from .constants import lift_constants, mark_weights
+from .cutting import TypedNames, cut_inputs, cut_outputs, drop_unused_inputs, named_values
 from .folding import fold_constants
 from .fusions.fuse import fuse
 from .inference import infer_types
@@ -15,17 +21,39 @@ from .support import check_support
 from .tidying import pin_outputs, remove_identities, remove_unused_nodes, remove_unused_outputs
 
 
-def expose(model: ir.Model) -> Signature:
+def expose(model: ir.Model, inputs: Sequence[str] = (), outputs: Sequence[str] = ()) -> Signature:
     """Leaves just the nodes that the outputs need. Works whatever their operators are."""
     inline_functions(model)
     keep_weights_out_of_inputs(model.graph)
-    declared = declared_signature(model.graph)
+    if inputs:
+        cut_inputs(model.graph, _types_of(model, inputs))
+    if outputs:
+        cut_outputs(model.graph, outputs)
     pin_outputs(model.graph)
     remove_unused_nodes(model.graph)
-    return declared
+    if inputs:
+        drop_unused_inputs(model.graph, kept=len(set(inputs)))
+    return declared_signature(model.graph)
 
 
-def prepare(model: ir.Model, declared: Signature, *, read_weights: bool = True) -> Signature:
+def _types_of(model: ir.Model, names: Sequence[str]) -> TypedNames:
+    """Inferred on a copy that ends at these values; as declared if that cannot be converted."""
+    values = named_values(model.graph, names)
+    probe = model.clone()
+    with suppress(UnsupportedError):
+        prepare(probe, expose(probe, outputs=names), read_weights=False)
+        values = list(probe.graph.outputs)
+    return {name: (value.type, value.shape) for name, value in zip(names, values, strict=True)}
+
+
+def prepare(
+    model: ir.Model,
+    declared: Signature,
+    *,
+    read_weights: bool = True,
+    dynamic_batch: bool = False,
+    trainable: Mapping[str, bool] | None = None,
+) -> Signature:
     """Takes an exposed model to the form that lowering translates node for node."""
     graph = model.graph
     check_support(model)
@@ -33,8 +61,10 @@ def prepare(model: ir.Model, declared: Signature, *, read_weights: bool = True) 
     upgrade_opsets(model)
     remove_identities(graph)
     remove_unused_outputs(graph)
-    mark_weights(graph)
+    mark_weights(graph, trainable or {})
     fold_constants(graph)
+    if dynamic_batch:
+        declared = free_batch(graph, declared)
     infer_types(graph)
     signature = corrected_signature(declared, graph)
     fuse(graph)

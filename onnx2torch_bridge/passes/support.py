@@ -37,9 +37,13 @@ def unsupported_operators(graph: ir.Graph) -> list[UnsupportedOperator]:
 
 
 def _is_supported(node: ir.Node) -> bool:
-    key = (node.domain, node.op_type)
     if node.domain == BRIDGE:
         return is_result(node)
+    return is_known_operator(node.domain, node.op_type)
+
+
+def is_known_operator(domain: str, op_type: str) -> bool:
+    key = (domain, op_type)
     return find(*key) is not None or has_adapter(*key) or key in _WITHOUT_CLASS
 
 

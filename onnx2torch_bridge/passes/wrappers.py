@@ -6,11 +6,12 @@ import onnx_ir as ir
 import torch
 from torch import nn
 
-from ..errors import InvalidModelError, UnsupportedError
+from ..errors import InvalidModelError, UnsupportedError, printable
 from ..ops.base import CONTEXT_KEYWORDS, Op, Slot
 from ..ops.registry import Convention, convention, find
 from ..reading.tensors import view_tensor
-from .editing import convention_of, element_type, label
+from ..reading.value_types import dims
+from .editing import convention_of, element_type, label, subgraphs
 
 
 def build_wrapper(
@@ -36,7 +37,7 @@ def build_wrapper(
         wrapper: nn.Module = cls(**keywords)
     except Exception as error:  # The attributes come from the file, and may be anything.
         raise UnsupportedError(
-            f"Cannot translate {label(node)}: {error}. Correct the node, or override the operator "
+            f"Cannot translate {label(node)}: {printable(error)}. Correct the node, or override the operator "
             "with @bridge.register_op."
         ) from error
     return wrapper
@@ -62,7 +63,14 @@ def _check_inputs(node: ir.Node, takes: Convention) -> None:
 def _context(node: ir.Node, keyword: str, captures: int) -> Any:
     if keyword in ("outputs", "captures"):
         return len(node.outputs) if keyword == "outputs" else captures
+    if keyword == "body_shapes":
+        return tuple(_shape_hint(value) for graph in subgraphs(node) for value in graph.outputs)
     return tuple(map(element_type, node.inputs if keyword == "input_types" else node.outputs))
+
+
+def _shape_hint(value: ir.Value) -> tuple[int | None, ...] | None:
+    sizes = dims(value.meta.get("declared_shape") if value.shape is None else value.shape)
+    return None if sizes is None else tuple(s if isinstance(s, int) else None for s in sizes)
 
 
 def _python(given: ir.Attr) -> Any:

@@ -1,6 +1,7 @@
 """Calls a module with numpy values, in the types that its signature declares."""
 
 from collections.abc import Callable, Mapping
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -19,8 +20,11 @@ def run_on_arrays(
     module: Callable[..., Any], signature: Signature, inputs: Any, device: torch.device
 ) -> list[Any]:
     """`inputs` is one array, a list in the graph's order, or a dict by name."""
+    named = torch_inputs(signature, inputs, device)
+    # By position as far as possible: no module takes a keyword named "self".
+    ordered = [named.pop(name) for name in takewhile(named.__contains__, signature.inputs)]
     with torch.no_grad():
-        results = module(**torch_inputs(signature, inputs, device))
+        results = module(*ordered, **named)
     return numpy_outputs(signature, results)
 
 
@@ -85,6 +89,7 @@ def _to_numpy(value: Any, kind: ValueType | None) -> Any:
         return {k: v.item() if isinstance(v, torch.Tensor) else v for k, v in value.items()}
     if not isinstance(value, torch.Tensor):
         return value
+    # A result may be one of the caller's inputs, or a view of the module's weights.
+    is_shared = value._is_view() or not value.untyped_storage().resizable()
     array = to_numpy(value, kind.element_type if isinstance(kind, TensorType) else None)
-    # A view may look into the module's weights, or repeat one element.
-    return array.copy() if value._is_view() else array
+    return array.copy() if is_shared else array

@@ -4,7 +4,7 @@ import posixpath
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..errors import InvalidModelError
+from ..errors import InvalidModelError, printable
 
 
 @dataclass(frozen=True)
@@ -38,5 +38,5 @@ class HubFile:
         except Exception as error:  # Its errors share no base class with its HTTP client's.
             reason = str(error).strip().partition("\n")[0]
             raise InvalidModelError(
-                f"Cannot download {self.path!r} from {self.repository!r}: {reason!r}"
+                f"Cannot download {self.path!r} from {self.repository!r}: {printable(reason)}"
             ) from error

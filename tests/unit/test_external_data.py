@@ -1,0 +1,192 @@
+"""Weights in files of their own: where they may lie, and who owns their memory."""
+
+import os
+import shutil
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+import torch
+from onnx.helper import make_node
+
+import onnx2torch_bridge as bridge
+from onnx2torch_bridge.reading import storage
+from onnx2torch_bridge.reading.wire import refer_to
+from tests.helpers import assert_same, floats, make_model
+
+X, W = floats(2, 64), floats(64, 80, seed=1)
+
+
+def external(model, places):
+    for tensor, (location, offset) in zip(model.graph.initializer, places, strict=True):
+        refer_to(tensor, location, offset, len(tensor.raw_data))
+        tensor.ClearField("raw_data")
+    return model
+
+
+def product(location="data.bin", offset=0):
+    model = make_model([make_node("MatMul", ["x", "w"], ["y"])], {"x": X}, ["y"], {"w": W})
+    return external(model, [(location, offset)])
+
+
+def save(folder, model=None, offset=0):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "data.bin").write_bytes(bytes(offset) + W.tobytes())
+    (folder / "m.onnx").write_bytes((model or product(offset=offset)).SerializeToString())
+    return folder / "m.onnx"
+
+
+def check(module):
+    assert_same(module(torch.from_numpy(X)).detach().numpy(), X @ W)
+
+
+def overwrite(path):
+    with path.open("r+b") as file:
+        file.write(bytes(path.stat().st_size))
+
+
+@pytest.mark.parametrize("mmap", [None, True, False])
+@pytest.mark.parametrize("offset", [0, 3, 4100])
+def test_by_bare_name_at_any_offset(offset, mmap, tmp_path, monkeypatch):
+    save(tmp_path, offset=offset)
+    monkeypatch.chdir(tmp_path)
+    check(bridge.convert("m.onnx", mmap=mmap))
+
+
+def test_hard_links(tmp_path):
+    path = save(tmp_path)
+    os.link(tmp_path / "data.bin", tmp_path / "other")
+    check(bridge.convert(path))
+
+
+def hub_cache(root):
+    blobs, snapshot = root / "blobs", root / "snapshots" / "abc" / "onnx"
+    save(blobs)
+    snapshot.mkdir(parents=True)
+    for name, blob in (("m.onnx", "1"), ("data.bin", "2")):
+        (blobs / name).rename(blobs / blob)
+        (snapshot / name).symlink_to(f"../../../blobs/{blob}")
+    return snapshot
+
+
+def test_symlinks_as_in_the_hub_cache(tmp_path):
+    check(bridge.convert(hub_cache(tmp_path) / "m.onnx"))
+
+
+def test_data_beside_a_symlinks_target(tmp_path):
+    (tmp_path / "link.onnx").symlink_to(save(tmp_path / "real"))
+    check(bridge.convert(tmp_path / "link.onnx"))
+
+
+def test_the_hub_is_asked_for_external_data_too(tmp_path, monkeypatch):
+    snapshot, asked = hub_cache(tmp_path).parent, []
+
+    def download(repository, path, revision):
+        asked.append((repository, path, revision))
+        return snapshot / path
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    bridge.inspect("hf://org/repo@v1/onnx/m.onnx")
+    assert asked == [("org/repo", "onnx/m.onnx", "v1")]
+    check(bridge.convert("hf://org/repo/onnx/m.onnx"))
+    assert asked[-1] == ("org/repo", "onnx/data.bin", None)
+
+
+def test_thousands_of_files_keep_no_descriptors(tmp_path):
+    count, one = 2000, np.ones(4096, np.float32)
+    weights = {f"w{i}": one for i in range(count)}
+    model = make_model([make_node("Sum", list(weights), ["y"])], {}, ["y"], weights)
+    for name in weights:
+        (tmp_path / name).write_bytes(one.tobytes())
+    path = save(tmp_path, external(model, [(name, 0) for name in weights]))
+    before = len(os.listdir("/dev/fd"))
+    module = bridge.convert(path, mmap=True)
+    assert len(os.listdir("/dev/fd")) < before + 10
+    assert_same(module().detach().numpy(), one * count)
+
+
+@pytest.mark.parametrize("single_file", [True, False])
+def test_a_small_model_owns_its_weights(single_file, tmp_path):
+    path = save(tmp_path)
+    if single_file:
+        onnx.save(onnx.load(path), path)
+    module = bridge.convert(path)
+    overwrite(path)
+    overwrite(tmp_path / "data.bin")
+    check(module)
+    assert module.linear.weight.is_contiguous()
+
+
+def test_large_data_is_mapped_unless_told_otherwise(tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "MAP_ABOVE", W.nbytes - 1)
+    path = save(tmp_path)
+    mapped, owned = bridge.convert(path), bridge.convert(path, mmap=False)
+    check(mapped)
+    overwrite(tmp_path / "data.bin")
+    check(owned)
+    assert not mapped.linear.weight.any()
+
+
+def test_training_a_mapped_model_leaves_the_file_alone(tmp_path):
+    module = bridge.convert(save(tmp_path), mmap=True)
+    module(torch.from_numpy(X)).sum().backward()
+    torch.optim.SGD(module.parameters(), 0.1).step()
+    assert not np.allclose(module.linear.weight.detach().T, W)
+    assert (tmp_path / "data.bin").read_bytes() == W.tobytes()
+
+
+def test_mapped_weights_that_share_bytes_train_apart(tmp_path):
+    model = make_model([make_node("Sub", ["a", "b"], ["y"])], {}, ["y"], {"a": W, "b": W})
+    module = bridge.convert(save(tmp_path, external(model, [("data.bin", 0)] * 2)), mmap=True)
+    with torch.no_grad():
+        module.a.zero_()
+        assert_same(module().numpy(), -W)
+
+
+def test_inspect_reads_no_weights(tmp_path):
+    path = save(tmp_path)
+    (tmp_path / "data.bin").unlink()
+    assert bridge.inspect(path).signature.bind({"x": X.shape}) == {"y": (2, 80)}
+
+
+def test_missing_or_short_data_names_the_file(tmp_path):
+    path = save(tmp_path)
+    os.truncate(tmp_path / "data.bin", 100)
+    with pytest.raises(bridge.BridgeError, match=r"'data\.bin' is too short"):
+        bridge.convert(path)
+    (tmp_path / "data.bin").unlink()
+    with pytest.raises(bridge.BridgeError, match=r"'data\.bin' is missing"):
+        bridge.convert(path)
+    os.mkfifo(tmp_path / "data.bin")
+    with pytest.raises(bridge.BridgeError, match="not a file"):
+        bridge.convert(path)
+
+
+@pytest.mark.parametrize("bare", [True, False])
+@pytest.mark.parametrize(
+    "location", ["../data.bin", "a/../../data.bin", "..\\data.bin", "link", None]
+)
+def test_data_outside_the_folder_is_refused(location, bare, tmp_path, monkeypatch):
+    path = save(tmp_path / "model", product(location or str(tmp_path / "data.bin")))
+    shutil.copy(path.parent / "data.bin", tmp_path)
+    (path.parent / "link").symlink_to(tmp_path / "data.bin")
+    monkeypatch.chdir(path.parent)
+    with pytest.raises(bridge.BridgeError, match="outside the model's folder"):
+        bridge.convert(path.name if bare else path)
+
+
+@pytest.mark.parametrize("form", [lambda m: m, onnx.ModelProto.SerializeToString, ir.from_proto])
+def test_a_model_in_memory_needs_base_dir(form, tmp_path, monkeypatch):
+    save(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(bridge.BridgeError, match="base_dir="):
+        bridge.convert(form(product()))
+    check(bridge.convert(form(product()), base_dir=tmp_path))
+
+
+def test_a_small_file_cannot_be_claimed_many_times_over(tmp_path):
+    weights = {f"w{i}": W for i in range(40)}
+    model = make_model([make_node("Sum", list(weights), ["y"])], {}, ["y"], weights)
+    with pytest.raises(bridge.BridgeError, match="times the bytes"):
+        bridge.convert(save(tmp_path, external(model, [("data.bin", 0)] * 40)))
