@@ -1,17 +1,147 @@
 """If, Loop and Scan. A subgraph takes its own inputs, then the outer values that it reads."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from torch import nn
+import numpy as np
+import torch
+from torch import Tensor, nn
 
-from .base import HostBool, Op, first, op
+from . import dtypes
+from .base import HostBool, HostInt, Op, check_choice, first, op
+from .shapes import positive_axis, stack, unstack
+
+
+def split_captured(arguments: Sequence[Any], captures: int) -> tuple[Sequence[Any], Sequence[Any]]:
+    """A node's own inputs, and the outer values that follow them."""
+    count = len(arguments) - captures
+    return arguments[:count], arguments[count:]
 
 
 @op
 class If(Op):
     then_branch: nn.Module
     else_branch: nn.Module
+    outputs: int | None = None
 
     def forward(self, cond: HostBool, *captured: Any) -> Any:
         results = self.then_branch(*captured) if cond else self.else_branch(*captured)
+        _check_results(results, self.outputs)
         return first(len(results), *results)
+
+
+def _check_results(results: Sequence[Any], outputs: int | None) -> None:
+    if outputs is not None and len(results) != outputs:
+        raise ValueError(f"the subgraph gave {len(results)} values for {outputs} outputs")
+
+
+class _Iterating(Op):
+    """Runs `body` step by step. Its last results are scan outputs, stacked over the steps."""
+
+    body: nn.Module
+    captures: int = 0
+    output_types: tuple[int, ...]
+    body_shapes: tuple[tuple[int | None, ...] | None, ...] = ()
+
+    def __post_init__(self) -> None:
+        # Empty buffers carry the outputs' device and types through `Module.to`.
+        for index, element_type in enumerate(self.output_types):
+            if element_type not in (0, dtypes.STRING):
+                self.register_buffer(f"anchor_{index}", _anchor(element_type), persistent=False)
+
+    def _no_steps(self, index: int, axis: int = 0) -> Any:
+        """A scan output after no steps. As in onnxruntime, a size that is not known is 0."""
+        hint = self.body_shapes[index - len(self.output_types)] if self.body_shapes else None
+        shape = [size or 0 for size in hint or ()]
+        shape.insert(0 if hint is None else positive_axis(axis, len(shape) + 1), 0)
+        element_type = self.output_types[index]
+        if element_type == dtypes.STRING:
+            return np.empty(shape, dtype=object)
+        if not element_type:
+            raise ValueError(f"there were no steps, and the type of output {index} is not known")
+        is_float = element_type in dtypes.STANDARD_FLOATS
+        dtype = None if is_float else dtypes.torch_dtype(element_type)
+        return getattr(self, f"anchor_{index}").new_empty(shape, dtype=dtype)
+
+
+def _anchor(element_type: int) -> Tensor:
+    is_float = element_type in dtypes.STANDARD_FLOATS
+    return torch.empty(0, dtype=dtypes.torch_dtype(element_type) if is_float else torch.int64)
+
+
+@op
+class Loop(_Iterating):
+    """The body takes its counter and condition, and returns its condition, as Python numbers."""
+
+    def forward(self, m: HostInt | None, cond: HostBool | None, *values: Any) -> Any:
+        state, captured = split_captured(values, self.captures)
+        carried, outputs = len(state), len(self.output_types)
+        steps = []
+        going = True if cond is None else cond
+        while going and (m is None or len(steps) < m):
+            going, *results = self.body(len(steps), True, *state, *captured)
+            _check_results(results, outputs)
+            state = results[:carried]
+            steps.append(results[carried:])
+        if steps:
+            scans = [stack(column, 0) for column in zip(*steps, strict=True)]
+        else:
+            scans = [self._no_steps(index) for index in range(carried, outputs)]
+        return first(outputs, *state, *scans)
+
+
+@op
+class Scan(_Iterating):
+    num_scan_inputs: int
+    scan_input_axes: tuple[int, ...] | None = None
+    scan_input_directions: tuple[int, ...] | None = None
+    scan_output_axes: tuple[int, ...] | None = None
+    scan_output_directions: tuple[int, ...] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.num_scan_inputs < 1:
+            raise ValueError(f"num_scan_inputs is {self.num_scan_inputs}, but must be positive")
+        for direction in (
+            *(self.scan_input_directions or ()),
+            *(self.scan_output_directions or ()),
+        ):
+            check_choice("a direction", direction, 0, 1)
+
+    def forward(self, *values: Any) -> Any:
+        own, captured = split_captured(values, self.captures)
+        carried, outputs = len(own) - self.num_scan_inputs, len(self.output_types)
+        if carried < 0:
+            raise ValueError(f"num_scan_inputs is {self.num_scan_inputs}, of {len(own)} inputs")
+        state = own[:carried]
+        ways_in = _ways(self.scan_input_axes, self.scan_input_directions, self.num_scan_inputs)
+        ways_out = _ways(self.scan_output_axes, self.scan_output_directions, outputs - carried)
+        sources = [
+            unstack(scanned, axis)[::stride]
+            for scanned, (axis, stride) in zip(own[carried:], ways_in, strict=True)
+        ]
+        if any(len(source) != len(sources[0]) for source in sources):
+            raise ValueError(f"the scan inputs differ in length: {list(map(len, sources))}")
+        steps = []
+        for elements in zip(*sources, strict=True):
+            results = self.body(*state, *elements, *captured)
+            _check_results(results, outputs)
+            state = results[:carried]
+            steps.append(results[carried:])
+        scans = [
+            stack([step[index] for step in steps[::stride]], axis)
+            if steps
+            else self._no_steps(carried + index, axis)
+            for index, (axis, stride) in enumerate(ways_out)
+        ]
+        return first(outputs, *state, *scans)
+
+
+def _ways(
+    axes: tuple[int, ...] | None, directions: tuple[int, ...] | None, count: int
+) -> list[tuple[int, int]]:
+    """For each scanned tensor, its axis and the stride along that: 1 or -1."""
+    axes, directions = axes or (0,) * count, directions or (0,) * count
+    if not len(axes) == len(directions) == count:
+        raise ValueError(f"axes {axes} and directions {directions} are not for {count} tensors")
+    return [(axis, -1 if back else 1) for axis, back in zip(axes, directions, strict=True)]

@@ -1,8 +1,10 @@
 """Operators that rearrange elements and compute nothing."""
 
+from collections.abc import Sequence
 from math import prod
 from typing import Any
 
+import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor
@@ -20,6 +22,25 @@ def positive_axis(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
         raise IndexError(f"axis {axis} is out of range for rank {rank}")
     return axis % rank
+
+
+def concatenate(parts: Sequence[Tensor], axis: int) -> Any:
+    """torch.cat, for every element type."""
+    if isinstance(parts[0], ndarray):
+        return np.concatenate(parts, axis)
+    return torch.cat(tuple(parts), axis)
+
+
+def stack(parts: Sequence[Tensor], axis: int) -> Any:
+    """torch.stack, for every element type."""
+    if isinstance(parts[0], ndarray):
+        return np.stack(parts, axis)
+    return torch.stack(tuple(parts), axis)
+
+
+def unstack(data: Tensor, axis: int) -> Any:
+    """torch.unbind, for every element type."""
+    return by_proxy(torch.unbind, data, axis) if isinstance(data, ndarray) else data.unbind(axis)
 
 
 @op
@@ -98,9 +119,7 @@ class Concat(Op):
     axis: int
 
     def forward(self, *inputs: Tensor) -> Any:
-        if inputs[0].dtype not in ORDINARY:
-            return by_proxy(self.forward, *inputs, moved=range(len(inputs)))
-        return torch.cat(inputs, self.axis)
+        return concatenate(inputs, self.axis)
 
 
 @op
