@@ -1,0 +1,1 @@
+"""Real models, run through the converter and compared with known answers."""
