@@ -4,11 +4,24 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .base import BRIDGE, Op, check_choice, first, op
+from .activations import HardSigmoid, HardSwish, LeakyRelu, Relu, Sigmoid, Tanh
+from .base import BRIDGE, MICROSOFT, Op, check_choice, op
+from .elementwise import Clip
 from .windows import Sliding, TransposedWindow, Window, check_positive, pad_constant
 
 _CONVOLUTIONS = (F.conv1d, F.conv2d, F.conv3d)
 _TRANSPOSED = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
+
+# What FusedConv may apply, and what its `activation_params` then stand for.
+_ACTIVATIONS: dict[str, tuple[type[Op], tuple[str, ...]]] = {
+    "Clip": (Clip, ("min", "max")),
+    "HardSigmoid": (HardSigmoid, ("alpha", "beta")),
+    "HardSwish": (HardSwish, ()),
+    "LeakyRelu": (LeakyRelu, ("alpha",)),
+    "Relu": (Relu, ()),
+    "Sigmoid": (Sigmoid, ()),
+    "Tanh": (Tanh, ()),
+}
 
 
 @op
@@ -27,6 +40,35 @@ class Conv(Sliding):
             x = window.pad(x)
         convolve = _CONVOLUTIONS[window.rank - 1]
         return convolve(x, w, b, window.strides, padding or 0, window.dilations, self.group)
+
+
+@op(domain=MICROSOFT)
+class FusedConv(Conv):
+    """Conv, then the addition of `z`, then the activation."""
+
+    activation: str | None = None
+    activation_params: tuple[float, ...] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.activation is None:
+            return
+        check_choice("activation", self.activation, *_ACTIVATIONS)
+        cls, names = _ACTIVATIONS[self.activation]
+        params = self.activation_params or ()
+        if len(params) != len(names):
+            raise ValueError(f"{self.activation} takes {len(names)} activation_params: {names}")
+        self.activation_inputs = params if cls is Clip else ()
+        self.activation_attributes = {} if cls is Clip else dict(zip(names, params, strict=True))
+        # The method, so that the module stays a leaf.
+        self._activate = cls(**self.activation_attributes).forward
+
+    def forward(
+        self, x: Tensor, w: Tensor, b: Tensor | None = None, z: Tensor | None = None
+    ) -> Tensor:
+        y = super().forward(x, w, b)
+        y = y if z is None else y + z
+        return y if self.activation is None else self._activate(y, *self.activation_inputs)
 
 
 @op(domain=BRIDGE)
@@ -115,5 +157,4 @@ class CausalConvWithState(Op):
             output = F.conv1d(samples, weight, bias, dilation=self.dilation, groups=channels)
         if self.activation != "none":
             output = F.silu(output)
-        results: Tensor | tuple[Tensor, Tensor] = first(self.outputs, output, samples[..., length:])
-        return results
+        return output if self.outputs == 1 else (output, samples[..., length:])

@@ -1,19 +1,16 @@
 """Padding and cropping, at any rank and of any element type."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from .base import HostInts, Index, Op, check_choice, op
-from .dtypes import NATIVE, STANDARD_FLOATS
+from .elements import ORDINARY, by_proxy
 from .windows import Margins, as_margins, pad_constant, split, torch_pads
 
 _TORCH_MODES = {"reflect": "reflect", "edge": "replicate"}
-_TORCH_MODE_DTYPES = tuple(NATIVE[element_type] for element_type in STANDARD_FLOATS)
 
 
 @op
@@ -36,11 +33,15 @@ class Pad(Op):
         if len(pads) != 2 * len(padded_axes):
             raise ValueError(f"there are {len(pads)} pads for {len(padded_axes)} axes")
         margins = _on_all_axes(as_margins(pads), padded_axes, data.ndim)
-        if not isinstance(data, Tensor):
-            return _pad_strings(data, lambda places: self._pad(places, margins), constant_value)
-        return self._pad(data, margins, constant_value)
+        if data.dtype in ORDINARY:
+            return self._pad(data, margins, constant_value)
+        if isinstance(constant_value, int | float):
+            constant_value = data.new_full((), constant_value)
+        moved = (0,) if constant_value is None else (0, 2)
+        padded: Tensor = by_proxy(self._pad, data, margins, constant_value, moved=moved)
+        return padded
 
-    def _pad(self, data: Tensor, margins: Margins, value: Tensor | int | None = None) -> Tensor:
+    def _pad(self, data: Tensor, margins: Margins, value: Tensor | int | None) -> Tensor:
         if self.mode == "constant":
             return _fill(data, margins, value)
         return _extend(*_crop(data, margins), self.mode)
@@ -61,9 +62,10 @@ class CenterCropPad(Op):
             removed, _ = split(torch.sym_max(-growth, 0), extra_at_end=True)
             changes.append((added - removed, growth - added + removed))
         margins = _on_all_axes(changes, axes, input_data.ndim)
-        if not isinstance(input_data, Tensor):
-            return _pad_strings(input_data, lambda places: pad_constant(places, margins), None)
-        return pad_constant(input_data, margins)
+        if input_data.dtype in ORDINARY:
+            return pad_constant(input_data, margins)
+        centred: Tensor = by_proxy(pad_constant, input_data, margins)
+        return centred
 
 
 def _on_all_axes(margins: Margins, axes: Sequence[int], rank: int) -> Margins:
@@ -105,13 +107,13 @@ def _extend(data: Tensor, margins: Margins, mode: str) -> Tensor:
             if size == 0:
                 raise ValueError(f"axis {axis} is empty, so {mode!r} has nothing to pad it with")
             places = torch.arange(-begin, size + end, device=data.device)
-            data = data[(slice(None),) * axis + (_source(places, size, mode),)]
+            data = data.index_select(axis, _source(places, size, mode))
     return data
 
 
 def _torch_extends(data: Tensor, margins: Margins, mode: str) -> bool:
     """torch's kernels take batches of images, and mirror them only once."""
-    if mode not in _TORCH_MODES or data.dtype not in _TORCH_MODE_DTYPES or not 3 <= data.ndim <= 5:
+    if mode not in _TORCH_MODES or not data.is_floating_point() or not 3 <= data.ndim <= 5:
         return False
     if any(amount != 0 for pair in margins[:2] for amount in pair) or data.numel() == 0:
         return False
@@ -127,10 +129,3 @@ def _source(places: Tensor, size: int, mode: str) -> Tensor:
         return places % size
     last = size - 1
     return last - (places % torch.sym_max(2 * last, 1) - last).abs()
-
-
-def _pad_strings(strings: Any, pad: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """Pads the strings' numbers in their stead. They count from 1, so that 0 is the filling."""
-    filling = np.array("" if value is None else value, object).reshape(1)
-    numbers = torch.arange(1, strings.size + 1, device="cpu").reshape(strings.shape)
-    return np.concatenate((filling, strings.reshape(-1)))[pad(numbers).numpy(), ...]

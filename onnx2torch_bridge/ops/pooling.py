@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from .base import Op, check_choice, op
-from .windows import Ints, Sliding, along, check_positive
+from .precision import widened
+from .windows import Ints, Sliding, check_positive
 
 _MAX_POOLS = (F.max_pool1d, F.max_pool2d, F.max_pool3d)
 _AVERAGE_POOLS = (F.avg_pool1d, F.avg_pool2d)
@@ -106,7 +107,7 @@ class AveragePool(Pool):
                 window.ceil_mode,
                 bool(self.count_include_pad),
             )
-        padded = window.pad(x.to(torch.promote_types(x.dtype, torch.float32)))
+        padded = window.pad(widened(x))
         if self.has_kernel:
             pool = _AVERAGE_POOLS[window.rank - 1]
             sums = pool(padded, window.kernel, window.strides) * prod(window.kernel)
@@ -118,11 +119,12 @@ class AveragePool(Pool):
         """How many elements each window averages."""
         window = self.window
         counts = torch.ones((), dtype=torch.int64, device=device)
-        for axis, (begin, end) in enumerate(window.margins(sizes)):
-            low, high = (-begin, sizes[axis] + end) if self.count_include_pad else (0, sizes[axis])
-            taps = window.taps(axis, sizes, device)
-            counts = counts * along(((taps >= low) & (taps < high)).sum(0), axis, window.rank)
-        return counts.clamp(min=1)
+        for size, (begin, end), taps in zip(
+            sizes, window.margins(sizes), window.grid(sizes, device), strict=True
+        ):
+            low, high = (-begin, size + end) if self.count_include_pad else (0, size)
+            counts = counts * ((taps >= low) & (taps < high)).sum(0)
+        return counts.reshape(window.output_sizes(sizes)).clamp(min=1)
 
 
 @op

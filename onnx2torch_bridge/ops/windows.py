@@ -56,6 +56,8 @@ class Window:
     ) -> None:
         self.kernel = tuple(kernel)
         self.rank = len(self.kernel)
+        if not self.kernel or any(size < 1 for size in self.kernel):
+            raise ValueError(f"the kernel is {self.kernel}, but must be positive sizes")
         self.strides = per_axis("strides", strides, self.rank, 1)
         self.dilations = per_axis("dilations", dilations, self.rank, 1)
         self.extents = tuple(
@@ -130,11 +132,16 @@ class Window:
             padded = padded[..., :: self.dilations[axis]]
         return padded
 
-    def taps(self, axis: int, sizes: Sequence[int], device: torch.device) -> Tensor:
-        """Where on an axis of the input each tap of each window is: (kernel size, output size)."""
-        starts = torch.arange(self.output_sizes(sizes)[axis], device=device) * self.strides[axis]
-        steps = torch.arange(self.kernel[axis], device=device) * self.dilations[axis]
-        return steps[:, None] + (starts - self.margins(sizes)[axis][0])
+    def grid(self, sizes: Sequence[int], device: torch.device) -> list[Tensor]:
+        """Per axis, where in the input each tap is. They broadcast to (*kernel, *output sizes)."""
+        places = []
+        for axis, ((begin, _), count) in enumerate(
+            zip(self.margins(sizes), self.output_sizes(sizes), strict=True)
+        ):
+            starts = torch.arange(count, device=device) * self.strides[axis] - begin
+            steps = torch.arange(self.kernel[axis], device=device) * self.dilations[axis]
+            places.append(along(steps, axis, 2 * self.rank) + along(starts, axis, self.rank))
+        return places
 
     def covered_sizes(self, counts: Sequence[int]) -> Ints:
         """The smallest input that has this many windows, given explicit pads."""
@@ -214,6 +221,13 @@ def per_axis(name: str, given: Ints | None, count: int, least: int) -> Ints:
     return tuple(given)
 
 
+def kernel_of(weight: Tensor, kernel_shape: Ints | None) -> Ints:
+    kernel = tuple(weight.shape[2:])
+    if kernel_shape and kernel != tuple(kernel_shape):
+        raise ValueError(f"kernel_shape is {kernel_shape}, but the weight has {kernel}")
+    return kernel
+
+
 def check_positive(attribute: str, value: float) -> None:
     if not value > 0:
         raise ValueError(f"{attribute} is {value}, but must be positive")
@@ -233,18 +247,14 @@ class Sliding(Op):
         self.declared_window = self._window(self.kernel_shape) if self.kernel_shape else None
 
     def _window(self, kernel: Sequence[int], ceil_mode: int = 0) -> Window:
-        if not 1 <= len(kernel) <= 3 or min(kernel) < 1:
-            raise ValueError(f"the kernel is {tuple(kernel)}, but must be 1 to 3 positive sizes")
+        if len(kernel) > 3:
+            raise ValueError(f"the kernel has {len(kernel)} axes, and torch's have at most 3")
         return Window(kernel, self.strides, self.dilations, self.pads, self.auto_pad, ceil_mode)
 
     def window_of(self, weight: Tensor) -> Window:
         """The window of a convolution, whose `kernel_shape` may be left to its weight."""
-        kernel = tuple(weight.shape[2:])
-        if self.declared_window is None:
-            return self._window(kernel)
-        if kernel != self.declared_window.kernel:
-            raise ValueError(f"kernel_shape is {self.kernel_shape}, but the weight has {kernel}")
-        return self.declared_window
+        kernel = kernel_of(weight, self.kernel_shape)
+        return self.declared_window or self._window(kernel)
 
 
 _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
