@@ -21,10 +21,14 @@ class NodeError(BridgeError, RuntimeError):
     """An operator failed while the model ran. The original exception is its cause."""
 
 
-def printable(text: object, limit: int = 300) -> str:
+def printable(text: str) -> str:
+    """Spells out control characters, so that the text is one line and no terminal obeys it."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def brief(error: BaseException) -> str:
     """Another library's message, which may quote the file, as one short and inert line."""
-    line = " ".join(str(text)[:limit].split())
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)
+    return printable(" ".join(str(error)[:300].split()))
 
 
 def node_label(name: str, op_type: str, output: str) -> str:

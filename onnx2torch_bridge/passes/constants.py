@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from math import prod
 
+import numpy as np
 import onnx_ir as ir
 import torch
 
@@ -47,11 +48,21 @@ def lift_constants(graph: ir.Graph, *, read_weights: bool) -> None:
         each.initializers.clear()
     for node in walk(graph):
         if node.op_type == "Constant" and not node.domain:
-            value = node.outputs[0]
-            tensor = ir.convenience.get_const_tensor(value) if len(node.attributes) == 1 else None
-            if tensor is None:
-                raise InvalidModelError(f"There must be exactly one value on {label(node)}.")
-            Rewrite(node).replace(_constant(tensor, value.name, read_weights))
+            Rewrite(node).replace(_constant(_value_of(node), node.outputs[0].name, read_weights))
+
+
+def _value_of(node: ir.Node) -> ir.TensorProtocol:
+    if len(node.attributes) != 1:
+        raise InvalidModelError(f"There must be exactly one value on {label(node)}.")
+    ((name, given),) = node.attributes.items()
+    if given.type == ir.AttributeType.TENSOR:
+        tensor: ir.TensorProtocol = given.value
+        return tensor
+    if name.startswith("value_string"):
+        return ir.Tensor(np.array(given.value, dtype=object), ir.DataType.STRING)
+    return ir.Tensor(
+        np.array(given.value, np.int64 if name.startswith("value_int") else np.float32)
+    )
 
 
 def _constant(tensor: ir.TensorProtocol, name: str | None, read_weights: bool) -> Constant:

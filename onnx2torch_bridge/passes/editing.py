@@ -6,7 +6,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from ..errors import node_label
+from ..errors import InvalidModelError, node_label
 from ..ops import dtypes
 from ..ops.registry import CUSTOM, Convention, convention, find
 from ..reading.structure import subgraphs as subgraphs
@@ -40,7 +40,8 @@ class Constant(ir.Value):
 
     @property
     def tensor(self) -> torch.Tensor:
-        assert isinstance(self.data, torch.Tensor)
+        if not isinstance(self.data, torch.Tensor):
+            raise InvalidModelError(f"The constant {self.name!r} holds strings, not numbers.")
         return self.data
 
     def rearranged(self, data: torch.Tensor) -> "Constant":

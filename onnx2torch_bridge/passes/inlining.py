@@ -3,7 +3,7 @@
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
-from ..errors import InvalidModelError, UnsupportedError, printable
+from ..errors import InvalidModelError, UnsupportedError, brief
 from ..ops.registry import CUSTOM
 from ..reading.structure import check_depth
 from .editing import is_custom, subgraphs
@@ -31,7 +31,7 @@ def inline_functions(model: ir.Model) -> None:
     try:
         InlinePass(criteria=lambda function: (function.domain, function.name) not in CUSTOM)(model)
     except (ValueError, RuntimeError, AssertionError) as error:
-        raise InvalidModelError(f"A call does not fit its function: {printable(error)}") from error
+        raise InvalidModelError(f"A call does not fit its function: {brief(error)}") from error
     _check_nesting(model.graph, 0)
 
 

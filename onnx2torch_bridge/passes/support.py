@@ -8,6 +8,7 @@ import onnx_ir as ir
 from ..errors import InvalidModelError, UnsupportedError
 from ..ops.base import BRIDGE
 from ..ops.registry import find
+from ..reading.tensors import checked_shape
 from .editing import is_custom, label, walk
 from .opsets.upgrade import has_adapter
 from .schemas import NEWEST_OPSETS, REQUIRED, attribute_types, newest_schema, schema_at
@@ -96,6 +97,10 @@ def _check_against_schema(node: ir.Node, opset: int) -> None:
                 f"In {label(node)}, the attribute {name!r} is not one that the operator has at "
                 f"opset {opset}. Remove it, or override the operator with @bridge.register_op."
             )
+        if isinstance(given.value, bytes) or given.is_ref():
+            raise InvalidModelError(f"In {label(node)}, the attribute {name!r} is not readable.")
+        if given.type == ir.AttributeType.TENSOR:
+            checked_shape(given.value)
         if given.type != types[name]:
             raise InvalidModelError(
                 f"In {label(node)}, the attribute {name!r} must be "

@@ -6,7 +6,7 @@ import onnx_ir as ir
 import torch
 from torch import nn
 
-from ..errors import InvalidModelError, UnsupportedError, printable
+from ..errors import InvalidModelError, UnsupportedError, brief
 from ..ops.base import CONTEXT_KEYWORDS, Op, Slot
 from ..ops.registry import Convention, convention, find
 from ..reading.tensors import view_tensor
@@ -37,8 +37,8 @@ def build_wrapper(
         wrapper: nn.Module = cls(**keywords)
     except Exception as error:  # The attributes come from the file, and may be anything.
         raise UnsupportedError(
-            f"Cannot translate {label(node)}: {printable(error)}. Correct the node, or override the operator "
-            "with @bridge.register_op."
+            f"Cannot translate {label(node)}: {brief(error)}. Correct the node, or override "
+            "the operator with @bridge.register_op."
         ) from error
     return wrapper
 

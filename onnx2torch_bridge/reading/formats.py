@@ -6,7 +6,7 @@ import warnings
 import onnx
 from google.protobuf.message import DecodeError
 
-from ..errors import InvalidModelError, printable
+from ..errors import InvalidModelError, brief
 from .storage import Storage
 from .wire import without_weights
 
@@ -64,5 +64,5 @@ def _parse_text(content: bytes, name: str) -> onnx.ModelProto:
             return onnx.load_model_from_string(text, format=form)
     except Exception as error:  # Each of the three parsers has errors of its own.
         raise InvalidModelError(
-            f"{name} is text, but not an ONNX model in any of its text forms: {printable(error)}"
+            f"{name} is text, but not an ONNX model in any of its text forms: {brief(error)}"
         ) from error

@@ -4,7 +4,7 @@ import posixpath
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..errors import InvalidModelError, printable
+from ..errors import InvalidModelError, brief
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,6 @@ class HubFile:
                 huggingface_hub.hf_hub_download(self.repository, self.path, revision=self.revision)
             )
         except Exception as error:  # Its errors share no base class with its HTTP client's.
-            reason = str(error).strip().partition("\n")[0]
             raise InvalidModelError(
-                f"Cannot download {self.path!r} from {self.repository!r}: {printable(reason)}"
+                f"Cannot download {self.path!r} from {self.repository!r}: {brief(error)}"
             ) from error

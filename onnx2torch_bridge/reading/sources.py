@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from ..errors import InvalidModelError, printable
+from ..errors import InvalidModelError, brief
 from .formats import parse
 from .hub import HubFile
 from .protos import make_readable
@@ -79,6 +79,6 @@ def _from_proto(proto: onnx.ModelProto, storage: Storage, *, is_borrowed: bool =
         cause: BaseException = error
         while cause.__cause__ is not None:
             cause = cause.__cause__
-        raise InvalidModelError(f"The model is malformed: {printable(cause)}") from cause
+        raise InvalidModelError(f"The model is malformed: {brief(cause)}") from cause
     finally:
         _is_reading.reset(token)
