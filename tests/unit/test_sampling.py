@@ -64,7 +64,10 @@ def test_linear_integers_are_truncated():
 @pytest.mark.parametrize("sizes", [(3, 4), (1, 4), (2, 3, 4), (2, 3, 1)])
 def test_affine_grid(sizes, corners):
     inputs = [floats(2, len(sizes), len(sizes) + 1), ints(2, 3, *sizes)]
-    assert_matches_onnxruntime(*node_model("AffineGrid", inputs, {"align_corners": corners}))
+    model, feeds = node_model("AffineGrid", inputs, {"align_corners": corners})
+    # A lone aligned point is at -1 in the standard's function body, but at 1 in onnxruntime.
+    with np.errstate(divide="ignore"):
+        assert_same(run_bridge(model, feeds), run_reference(model, feeds))
 
 
 def decode(stream, pixel_format="RGB"):
