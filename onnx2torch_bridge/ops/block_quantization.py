@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from . import dtypes
 from .base import MICROSOFT, Fixed, Op, check_choice, op
-from .number_formats import widened
+from .precision import widened
 from .packing import split_bytes
 from .quantization import dequantize, spread
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from . import dtypes
+from .precision import widened
 
 BITS = {dtypes.UINT4: 4, dtypes.INT4: 4, dtypes.UINT2: 2, dtypes.INT2: 2}
 """The widths of the integers that are narrower than a byte."""
@@ -59,18 +60,15 @@ def to_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype)
 
 
-def widened(x: Tensor) -> Tensor:
-    """As float32, unless it is float64."""
-    return x if x.dtype == torch.float64 else x.float()
-
-
 def to_narrow(
     x: Tensor, element_type: int, saturate: bool = True, round_mode: str = "up"
 ) -> Tensor:
     """Converts to one of NARROW."""
     if element_type in BITS:
-        if x.is_floating_point():  # Floats saturate, where integers wrap.
-            x = x.double().nan_to_num(0.0).round().clamp(*INTEGER_RANGES[element_type])
+        if x.is_floating_point():
+            # A float out of range is undefined. The standard's reference evaluator gives 0.
+            x = widened(x).round()
+            x = torch.where(x == x.clamp(*INTEGER_RANGES[element_type]), x, 0)
         return wrap(x, element_type)
     if element_type == dtypes.FLOAT8E8M0:
         return _to_power_of_two(_double(x), saturate, round_mode)

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from . import dtypes
 from .base import MICROSOFT, Fixed, Op, op
-from .number_formats import widened
+from .precision import widened
 from .pooling import AveragePool
 from .quantization import centred, dequantize, to_levels
 

@@ -5,7 +5,9 @@ from torch import Tensor
 
 from . import dtypes
 from .base import BRIDGE, MICROSOFT, Fixed, Op, Placed, check_choice, first, op
-from .number_formats import INTEGER_RANGES, SMALL_FLOATS, to_dtype, to_narrow, widened
+from .number_formats import INTEGER_RANGES, SMALL_FLOATS, to_dtype, to_narrow
+from .precision import widened
+from .windows import along
 
 
 def spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
@@ -17,7 +19,7 @@ def spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tens
         if parameter.shape[axis] == (size + block_size - 1) // block_size:
             return parameter.repeat_interleave(min(block_size, size), axis).narrow(axis, 0, size)
     elif not block_size and parameter.shape == (size,):
-        return parameter.reshape(size, *[1] * (x.ndim - 1 - axis % x.ndim))
+        return along(parameter, axis % x.ndim, x.ndim)
     raise ValueError(
         f"a scale or zero point of shape {list(parameter.shape)} does not fit axis {axis} of "
         f"{list(x.shape)} with block_size {block_size}"

@@ -8,7 +8,7 @@ from torch import Tensor
 from . import dtypes
 from .base import MICROSOFT, Fixed, Op, op
 from .integer_products import by_column, by_row, convolve, matmul
-from .number_formats import widened
+from .precision import widened
 from .quantization import quantize_dynamically, spread, to_levels
 from .windows import Sliding, check_positive
 
