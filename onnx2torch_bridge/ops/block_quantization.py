@@ -9,8 +9,8 @@ from torch.nn import functional
 
 from . import dtypes
 from .base import MICROSOFT, Fixed, Op, check_choice, op
-from .precision import widened
 from .packing import split_bytes
+from .precision import widened
 from .quantization import dequantize, spread
 
 _DECODED_AT_ONCE = 1 << 20

@@ -17,7 +17,6 @@ from .gguf_codebooks import IQ1S, IQ2S, IQ2XS, IQ2XXS, IQ3S, IQ3XXS, NONLINEAR, 
 from .packing import split_bytes
 
 
-
 def _read(data: Tensor, dtype: torch.dtype) -> Tensor:
     """Copies first, since a field need not be aligned."""
     return data.clone(memory_format=torch.contiguous_format).view(dtype)

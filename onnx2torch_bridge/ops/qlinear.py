@@ -8,8 +8,8 @@ from torch.nn import functional
 
 from . import dtypes
 from .base import MICROSOFT, Fixed, Op, op
-from .precision import widened
 from .pooling import AveragePool
+from .precision import widened
 from .quantization import centred, dequantize, to_levels
 
 

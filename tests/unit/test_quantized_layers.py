@@ -129,7 +129,8 @@ class TestProducts:
 
 def test_qlinear_matmul_of_float8():
     a, b, zero = (
-        np.array(values, ml_dtypes.float8_e4m3fn) for values in ([[1.5, 2]], [[2, 448], [-1, 448]], 0)
+        np.array(values, ml_dtypes.float8_e4m3fn)
+        for values in ([[1.5, 2]], [[2, 448], [-1, 448]], 0)
     )
     one = np.float32(1)
     [y] = run_bridge(*node_model("QLinearMatMul", [a, one / 2, zero, b, one, zero, one, zero]))
@@ -175,7 +176,12 @@ class TestQLinearFamily:
     def test_arithmetic(self, draw, dtype, op_type, shapes):
         a, b = (draw.tensor(dtype, *shape) for shape in shapes)
         check(op_type, a + b + draw.output(dtype, 0.06))
-        check(op_type, [*a[:2], None, *b[:2], None, draw.scale(size=0.1)])
+        # onnxruntime does not load the node without its zero points.
+        without, explicit = (
+            node_model(op_type, [*a[:2], zero, *b[:2], zero, a[1] * 4, zero], domain=MICROSOFT)
+            for zero in (None, dtype(0))
+        )
+        assert_same(run_bridge(*without), run_onnxruntime(*explicit))
 
     @pytest.mark.parametrize(
         ("op_type", "attributes"),
@@ -221,7 +227,7 @@ class TestQLinearFamily:
     [
         *((bits, zeros, False) for bits in (2, 4, 8) for zeros in (None, "packed")),
         (4, "float", False),
-        (4, "packed", True),
+        (4, None, True),
     ],
 )
 def test_matmul_n_bits(draw, bits, zeros, grouped, depth):
@@ -231,6 +237,15 @@ def test_matmul_n_bits(draw, bits, zeros, grouped, depth):
     b = [draw.levels(U8, 6, blocks, 2 * bits), draw.scale(6, blocks), zero_points.get(zeros)]
     attributes = {"K": depth, "N": 6, "bits": bits, "block_size": 16}
     check("MatMulNBits", [floats(2, 3, depth), *b, groups, floats(6)], attributes, TIGHT)
+
+
+def test_g_idx_picks_the_zero_point_too():
+    """Worked by hand, since onnxruntime ignores packed zero points beside g_idx."""
+    b, scales, zeros = np.full((1, 2, 8), 0x55, U8), np.float32([[1, 10]]), U8([[0x21]])
+    inputs = [np.eye(32, dtype=np.float32), b, scales, zeros, np.int32([1, 0] * 16)]
+    attributes = {"K": 32, "N": 1, "block_size": 16}
+    [y] = run_bridge(*node_model("MatMulNBits", inputs, attributes, domain=MICROSOFT))
+    assert y[:, 0].tolist() == [(5 - 2) * 10, (5 - 1) * 1] * 16
 
 
 def test_a_large_packed_weight_stays_packed_and_passes_gradients(draw):
@@ -282,7 +297,7 @@ def test_gather_of_float8(draw, block_size, shape):
 
 
 @pytest.mark.parametrize("columns", [(), (16,)])
-@pytest.mark.parametrize("lengths", [None, np.int32([5, 5]), np.int32([5, 3])])
+@pytest.mark.parametrize("lengths", [None, np.int32([2, 3]), np.int32([5, 1])])
 @pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
 def test_dynamic_quantize_lstm(draw, direction, lengths, columns):
     count = 2 if direction == "bidirectional" else 1
