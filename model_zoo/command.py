@@ -11,7 +11,7 @@ import typer
 from onnx2torch_bridge.cli.output import print_line, print_table
 from onnx2torch_bridge.cli.running import BAD_INPUT, MISMATCH, make_app, run
 from onnx2torch_bridge.cli.verify import Device
-from onnx2torch_bridge.validation.text import printable
+from onnx2torch_bridge.errors import printable
 
 from .downloads import Store, default_cache
 

@@ -47,9 +47,13 @@ def build(name: str, model: Path) -> list[Feeds]:
         onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
         for tensor in graph.initializer
     ]
-    graph.input.remove(image)
     del graph.input[:]
     graph.input.extend([image, *declared])
+    if graph.node[-1].op_type == "Softmax":
+        # Softmax hides errors in all but the highest scores, so check what goes into it too.
+        scores = graph.output.add()
+        scores.CopyFrom(graph.output[0])
+        scores.name = graph.node[-1].input[0]
     onnx.save(proto, model)
     return [{image.name: picture(random)}]
 
@@ -62,6 +66,8 @@ def _range(
     while node.op_type in ("Reshape", "Unsqueeze"):
         node, slot = uses[node.output[0]]
     match node.op_type, slot:
+        case "Conv", 1 if shape[1] == 1:
+            return 0, sqrt(3 / prod(shape[1:]))  # ShuffleNet's depthwise layers have no Relu.
         case "Conv", 1:
             return 0, sqrt(6 / prod(shape[1:]))  # He's scale, for a layer before a Relu.
         case "Gemm", 1:

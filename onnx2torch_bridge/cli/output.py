@@ -5,7 +5,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..validation.text import plain_table, printable
+from ..errors import printable
+from ..validation.text import plain_table
 
 
 def print_table(

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 import typer
 
-from ..errors import BridgeError
-from ..validation.text import printable
+from ..errors import BridgeError, printable
 
 MISMATCH = 1
 BAD_INPUT = 2

@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 from onnx import numpy_helper
 
+from ..compare import Tolerance, compare
 from ..reading.signature import Signature, fits
 from ..reading.value_types import MapType, OptionalType, SequenceType, TensorType, ValueType
 from . import layout
@@ -70,9 +71,11 @@ def _bind_files(
                 raise ValueError(f"{file.name} is none of the model's {role}s, {list(order)}.")
             named = order[position], _PROTOS[type(types[order[position]])].FromString(content)
         name, proto = named
-        if name in values and order.count(name) == 1:
-            raise ValueError(f"two files hold the {role} {name!r}.")
-        values.setdefault(name, _decode(proto))
+        value = _decode(proto)
+        # A model may list an output twice.
+        if name in values and not compare(value, values[name], Tolerance(0, 0)).matches:
+            raise ValueError(f"two files hold different values for the {role} {name!r}.")
+        values[name] = value
     return values
 
 

@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from .text import plain_table, printable
+from ..errors import printable
+from .text import plain_table
 
 
 @dataclass(frozen=True)

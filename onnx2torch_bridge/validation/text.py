@@ -1,11 +1,8 @@
-"""Shows text that came from a file."""
+"""Lays out text, which may have come from a file, in columns."""
 
 from collections.abc import Sequence
 
-
-def printable(text: str) -> str:
-    """Spells out control characters, so that the text is one line and no terminal obeys it."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+from ..errors import printable
 
 
 def plain_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
