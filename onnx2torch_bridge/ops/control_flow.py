@@ -11,6 +11,8 @@ from . import dtypes
 from .base import HostBool, HostInt, Op, check_choice, first, op
 from .shapes import positive_axis, stack, unstack
 
+Shapes = tuple[tuple[int | None, ...] | None, ...]
+
 
 def split_captured(arguments: Sequence[Any], captures: int) -> tuple[Sequence[Any], Sequence[Any]]:
     """A node's own inputs, and the outer values that follow them."""
@@ -41,7 +43,7 @@ class _Iterating(Op):
     body: nn.Module
     captures: int = 0
     output_types: tuple[int, ...]
-    body_shapes: tuple[tuple[int | None, ...] | None, ...] = ()
+    body_shapes: Shapes = ()
 
     def __post_init__(self) -> None:
         # Empty buffers carry the outputs' device and types through `Module.to`.
@@ -49,9 +51,9 @@ class _Iterating(Op):
             if element_type not in (0, dtypes.STRING):
                 self.register_buffer(f"anchor_{index}", _anchor(element_type), persistent=False)
 
-    def _no_steps(self, index: int, axis: int = 0) -> Any:
+    def _no_steps(self, index: int, shapes: Shapes, axis: int = 0) -> Any:
         """A scan output after no steps. As in onnxruntime, a size that is not known is 0."""
-        hint = self.body_shapes[index - len(self.output_types)] if self.body_shapes else None
+        hint = shapes[index - len(self.output_types)] if shapes else None
         shape = [size or 0 for size in hint or ()]
         shape.insert(0 if hint is None else positive_axis(axis, len(shape) + 1), 0)
         element_type = self.output_types[index]
@@ -71,12 +73,16 @@ def _anchor(element_type: int) -> Tensor:
 
 @op
 class Loop(_Iterating):
-    """The body takes its counter and condition, and returns its condition, as Python numbers."""
+    """The body takes its counter and condition, and returns its condition, as Python numbers.
+
+    The body's condition ends the loop even where `cond` is left out. The spec would ignore it
+    there, but onnxruntime does not, and onnxscript writes `break` in a `for` loop that way.
+    """
 
     def forward(self, m: HostInt | None, cond: HostBool | None, *values: Any) -> Any:
         state, captured = split_captured(values, self.captures)
         carried, outputs = len(state), len(self.output_types)
-        steps = []
+        steps: list[Sequence[Any]] = []
         going = True if cond is None else cond
         while going and (m is None or len(steps) < m):
             going, *results = self.body(len(steps), True, *state, *captured)
@@ -86,7 +92,7 @@ class Loop(_Iterating):
         if steps:
             scans = [stack(column, 0) for column in zip(*steps, strict=True)]
         else:
-            scans = [self._no_steps(index) for index in range(carried, outputs)]
+            scans = [self._no_steps(index, self.body_shapes) for index in range(carried, outputs)]
         return first(outputs, *state, *scans)
 
 
@@ -128,13 +134,38 @@ class Scan(_Iterating):
             _check_results(results, outputs)
             state = results[:carried]
             steps.append(results[carried:])
-        scans = [
-            stack([step[index] for step in steps[::stride]], axis)
-            if steps
-            else self._no_steps(carried + index, axis)
-            for index, (axis, stride) in enumerate(ways_out)
-        ]
+        if steps:
+            columns = zip(zip(*steps, strict=True), ways_out, strict=True)
+            scans = [stack(column[::stride], axis) for column, (axis, stride) in columns]
+        else:
+            shapes = self._step_shapes(state, own[carried:], ways_in, captured)
+            scans = [
+                self._no_steps(index, shapes, axis)
+                for index, (axis, _) in enumerate(ways_out, carried)
+            ]
         return first(outputs, *state, *scans)
+
+    def _step_shapes(
+        self,
+        state: Sequence[Any],
+        scanned: Sequence[Any],
+        ways: list[tuple[int, int]],
+        captured: Sequence[Any],
+    ) -> Shapes:
+        """The shapes that a step would give, from a run on tensors that have no data."""
+        from torch._subclasses.fake_tensor import FakeTensorMode
+
+        if self.body_shapes and all(s is not None and None not in s for s in self.body_shapes):
+            return self.body_shapes
+        try:
+            with FakeTensorMode(allow_non_fake_inputs=True):
+                elements = [
+                    source.new_empty(source.movedim(axis, 0).shape[1:])
+                    for source, (axis, _) in zip(scanned, ways, strict=True)
+                ]
+                return tuple(result.shape for result in self.body(*state, *elements, *captured))
+        except Exception:  # The body needs values, or strings. It was not meant to run at all.
+            return self.body_shapes
 
 
 def _ways(

@@ -28,14 +28,15 @@ def by_proxy(function: Callable[..., Any], *arguments: Any, moved: Container[int
         bits = _SIGNED[sample.itemsize]
         proxies = [value.view(bits) if i in moved else value for i, value in enumerate(arguments)]
         return _each(lambda result: result.view(sample.dtype), function(*proxies))
-    texts = np.array([""], dtype=object)
-    proxies = []
+    pools, count, proxies = [np.array([""], dtype=object)], 1, []
     for index, value in enumerate(arguments):
         if index in moved:
-            proxies.append(torch.arange(texts.size, texts.size + value.size).reshape(value.shape))
-            texts = np.concatenate([texts, value.ravel()])
+            proxies.append(torch.arange(count, count + value.size).reshape(value.shape))
+            pools.append(value.ravel())
+            count += value.size
         else:
             proxies.append(value.cpu() if isinstance(value, Tensor) else value)
+    texts = np.concatenate(pools)
     return _each(
         lambda places: texts[places.reshape(-1).numpy()].reshape(places.shape), function(*proxies)
     )

@@ -49,7 +49,11 @@ class Gather(Op):
             return data.select(self.axis, indices)
         shape = data.shape
         axis = positive_axis(self.axis, len(shape))
-        picked = data.index_select(axis, wrap_negative(indices.reshape(-1), shape[axis]))
+        flat = wrap_negative(indices.reshape(-1), shape[axis])
+        if 0 < axis == len(shape) - 1:  # On the last axis, index_select is several times slower.
+            picked = data.gather(axis, flat.long().expand(*shape[:axis], -1))
+        else:
+            picked = data.index_select(axis, flat)
         return picked.reshape(shape[:axis] + indices.shape + shape[axis + 1 :])
 
 

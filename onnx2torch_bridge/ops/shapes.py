@@ -25,10 +25,16 @@ def positive_axis(axis: int, rank: int) -> int:
 
 
 def concatenate(parts: Sequence[Tensor], axis: int) -> Any:
-    """torch.cat, for every element type."""
+    """torch.cat, for every element type. As in onnxruntime, an empty part need not fit."""
     if isinstance(parts[0], ndarray):
-        return np.concatenate(parts, axis)
-    return torch.cat(tuple(parts), axis)
+        return by_proxy(lambda *places: concatenate(places, axis), *parts, moved=range(len(parts)))
+    try:
+        return torch.cat(tuple(parts), axis)
+    except RuntimeError:
+        filled = [part for part in parts if part.numel()]
+        if not 0 < len(filled) < len(parts):
+            raise
+    return torch.cat(filled, axis)
 
 
 def stack(parts: Sequence[Tensor], axis: int) -> Any:
@@ -183,7 +189,7 @@ def _sliced(data: Tensor, axis: int, start: int, end: int, step: int) -> Tensor:
     return data[(_ALL,) * axis + (part,)]
 
 
-def _forward_bounds(start: int, end: int, size: int) -> tuple[int, int]:
+def _forward_bounds(start: int, end: int, size: int) -> tuple[Any, Any]:
     """The stretch that a backward slice walks over."""
     if start < _FAR_BACK:
         start = 0

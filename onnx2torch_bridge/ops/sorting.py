@@ -16,7 +16,7 @@ from .shapes import positive_axis
 class TopK(Op):
     """Of equal elements the lowest index comes first, which torch.topk does not promise.
 
-    NaN counts as infinity. The result is in order even where `sorted` leaves that open.
+    NaN is the largest value. The result is in order even where `sorted` leaves that open.
     """
 
     axis: int = -1
@@ -25,10 +25,7 @@ class TopK(Op):
 
     def forward(self, x: Tensor, k: HostInt) -> tuple[Tensor, Tensor]:
         axis = positive_axis(self.axis, x.ndim)
-        keys = sort_keys(x).detach()
-        if keys.is_floating_point():
-            keys = keys.nan_to_num(inf, inf, -inf)
-        indices = self._best(keys, axis, k)
+        indices = self._best(sort_keys(x).detach(), axis, k)
         if x.dtype not in ORDINARY:
             return by_proxy(torch.gather, x, axis, indices), indices
         return x.gather(axis, indices), indices
@@ -36,19 +33,23 @@ class TopK(Op):
     def _best(self, keys: Tensor, axis: int, k: int) -> Tensor:
         """Takes time linear in the axis, where a stable sort of all of it would not."""
         largest = bool(self.largest)
-        if k == 1:
-            return keys.argmax(axis, keepdim=True) if largest else keys.argmin(axis, keepdim=True)
+        if k == 1 and largest:
+            return keys.argmax(axis, keepdim=True)
         values, indices = keys.topk(k, axis, largest)
         if k == 0:
             return indices
         last, size = values.narrow(axis, k - 1, 1), keys.shape[axis]
         # All that beat the last value are in, and then its equals, from the lowest index up.
         earliness = along(torch.arange(size, 0, -1, device=keys.device), axis, keys.ndim)
-        beats = keys > last if largest else keys < last
-        claims = torch.where(beats, earliness + size, earliness * (keys == last))
+        bonuses = (2 * size - indices) * ~_equal(values, last)
+        claims = (earliness * _equal(keys, last)).scatter_add(axis, indices, bonuses)
         chosen = claims.topk(k, axis).indices
         order = keys.gather(axis, chosen).argsort(dim=axis, descending=largest, stable=True)
         return chosen.gather(axis, order)
+
+
+def _equal(a: Tensor, b: Tensor) -> Tensor:
+    return (a == b) | (a.isnan() & b.isnan()) if a.is_floating_point() else a == b
 
 
 @op

@@ -17,7 +17,7 @@ def _scan_each_sample(node: ir.Node) -> None:
         raise ValueError(f"num_scan_inputs is {scanned}, of {len(inputs)} inputs")
     carried = len(inputs) - scanned
     outer_inputs = inputs if lengths is None else [*inputs, lengths]
-    sample = [ir.Value(name=value and value.name) for value in outer_inputs]
+    sample = [ir.Value(name=value.name if value else None) for value in outer_inputs]
 
     ends = [
         ir.Node(BRIDGE, RESULT, [None], outputs=[ir.Value(name=value.name)], name="")
