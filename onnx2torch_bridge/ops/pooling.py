@@ -21,17 +21,35 @@ class Pool(Sliding):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice("ceil_mode", self.ceil_mode, 0, 1)
-        self.window = self._window(self.kernel_shape, self.ceil_mode)
+        self.window = self._window(self.kernel_shape, ceil_mode=self.ceil_mode, same_may_crop=True)
+        self.least_sizes = self.window.least_sizes()
         self.kernel_axes = tuple(range(-self.window.rank, 0))
         # torch pools with even padding of up to half the kernel.
         padding = self.window.even_padding
         fits = padding and all(2 * p <= k for p, k in zip(padding, self.kernel_shape, strict=True))
         self.torch_padding = padding if fits else None
 
+    def _empty_result(self, x: Tensor) -> Tensor | None:
+        """The result if the input is too small for any window, which torch's kernels refuse."""
+        sizes = self.window.spatial_sizes(x)
+        for size, least in zip(sizes, self.least_sizes, strict=True):
+            if size < least:
+                return x.flatten()[:0].reshape(*x.shape[:2], *self._empty_sizes(sizes))
+        return None
+
+    def _empty_sizes(self, sizes: Ints) -> Ints:
+        counts = self.window.output_sizes(sizes)
+        if any(count < 0 for count in counts):
+            raise ValueError(f"the image is {sizes}, and the kernel spans {self.window.extents}")
+        return counts
+
 
 @op
 class MaxPool(Pool):
-    """Indices count through the whole input, batch and channels included."""
+    """Indices count through the whole input, batch and channels included.
+
+    A window that holds only padding gives the lowest value, and the index -1.
+    """
 
     storage_order: int = 0
     outputs: int = 1
@@ -42,7 +60,8 @@ class MaxPool(Pool):
 
     def forward(self, x: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         window = self.window
-        sizes = window.spatial_sizes(x)
+        if (empty := self._empty_result(x)) is not None:
+            return empty if self.outputs == 1 else (empty, empty.long())
         # CUDA pools no integers. Bytes are exact as floats, and all of them beat -inf.
         source = x if x.is_floating_point() else x.float()
         indexed = self.outputs > 1
@@ -60,7 +79,7 @@ class MaxPool(Pool):
         )
         if not indexed:
             return _as_type_of(y, x)
-        return _as_type_of(y[0], x), self._indices(y[1], source.shape[2:], sizes)
+        return _as_type_of(y[0], x), self._indices(y[1], source.shape[2:], x.shape[2:])
 
     def _indices(self, found: Tensor, padded_sizes: Ints, sizes: Ints) -> Tensor:
         """Turns places in one padded image into places in the whole input."""
@@ -68,13 +87,16 @@ class MaxPool(Pool):
         batch, channels = found.shape[:2]
         images = torch.arange(batch * channels, device=found.device)
         indices = images.reshape(batch, channels, *(1,) * window.rank) * prod(sizes)
+        has_data = torch.ones_like(found, dtype=torch.bool)
         for axis, (begin, _) in enumerate(window.margins(sizes)):
             place = found // prod(padded_sizes[axis + 1 :]) % padded_sizes[axis] - begin
+            has_data = has_data & (place + window.extents[axis] > 0)
             # A window of nothing but -inf reports its first tap. Move on to its first real one.
             place = place.where(place >= 0, place % window.dilations[axis])
+            has_data = has_data & (place < sizes[axis])
             step = prod(sizes[:axis] if self.storage_order else sizes[axis + 1 :])
             indices = indices + place * step
-        return indices
+        return indices.where(has_data, -1)
 
 
 def _as_type_of(maxima: Tensor, x: Tensor) -> Tensor:
@@ -97,7 +119,8 @@ class AveragePool(Pool):
 
     def forward(self, x: Tensor) -> Tensor:
         window = self.window
-        sizes = window.spatial_sizes(x)
+        if (empty := self._empty_result(x)) is not None:
+            return empty
         if self.has_kernel and self.torch_padding is not None:
             return _AVERAGE_POOLS[window.rank - 1](
                 x,
@@ -113,7 +136,7 @@ class AveragePool(Pool):
             sums = pool(padded, window.kernel, window.strides) * prod(window.kernel)
         else:
             sums = window.unfold(padded).sum(self.kernel_axes)
-        return (sums / self._counts(sizes, x.device)).to(x.dtype)
+        return (sums / self._counts(x.shape[2:], x.device)).to(x.dtype)
 
     def _counts(self, sizes: Ints, device: torch.device) -> Tensor:
         """How many elements each window averages."""
@@ -138,6 +161,8 @@ class LpPool(Pool):
         check_positive("p", self.p)
 
     def forward(self, x: Tensor) -> Tensor:
+        if (empty := self._empty_result(x)) is not None:
+            return empty
         windows = self.window.unfold(self.window.pad(x))
         norms: Tensor = torch.linalg.vector_norm(windows, self.p, self.kernel_axes)
         return norms

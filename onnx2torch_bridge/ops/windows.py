@@ -5,6 +5,7 @@ and amounts that depend on a size are worked out without branching on it.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -52,8 +53,11 @@ class Window:
         dilations: Ints | None = None,
         pads: Ints | None = None,
         auto_pad: str = "NOTSET",
+        *,
         ceil_mode: int = 0,
+        same_may_crop: bool = False,
     ) -> None:
+        """With `same_may_crop`, SAME windows that need less than the input are centred in it."""
         self.kernel = tuple(kernel)
         self.rank = len(self.kernel)
         if not self.kernel or any(size < 1 for size in self.kernel):
@@ -69,13 +73,15 @@ class Window:
         given = pads if self.auto_pad == "NOTSET" else None
         self.pads = as_margins(per_axis("pads", given, 2 * self.rank, 0))
         self.ceil_mode = bool(ceil_mode) and not self.is_same
+        self.same_may_crop = same_may_crop
         self.even_padding = self._even_padding()
         """The padding as torch's kernels take it, or None if it is uneven for some input size."""
 
     def _even_padding(self) -> Ints | None:
-        varies = (s > 1 and e > 1 for s, e in zip(self.strides, self.extents, strict=True))
-        if self.is_same and any(varies):
-            return None
+        for extent, stride in zip(self.extents, self.strides, strict=True):
+            pads, crops = extent > 1 and stride > 1, self.same_may_crop and stride > 2
+            if self.is_same and (pads or crops):
+                return None
         margins = self.margins((1,) * self.rank)
         return tuple(b for b, _ in margins) if all(b == e for b, e in margins) else None
 
@@ -89,13 +95,14 @@ class Window:
         """The padding that `pads` or `auto_pad` asks for."""
         if not self.is_same:
             return self.pads
-        return [
-            split(
-                torch.sym_max(extent - 1 - (size - 1) % stride, 0),
-                extra_at_end=self.auto_pad == "SAME_UPPER",
-            )
-            for size, extent, stride in zip(sizes, self.extents, self.strides, strict=True)
-        ]
+        margins = []
+        for size, extent, stride in zip(sizes, self.extents, self.strides, strict=True):
+            total = extent - 1 - (size - 1) % stride
+            begin, end = split(torch.sym_max(total, 0), extra_at_end=self.auto_pad == "SAME_UPPER")
+            if self.same_may_crop and stride > extent + 1:
+                begin -= torch.sym_max(-total, 0) // 2
+            margins.append((begin, end))
+        return margins
 
     def output_sizes(self, sizes: Sequence[int]) -> Ints:
         counts = []
@@ -108,6 +115,17 @@ class Window:
                 last_start = torch.sym_min(last_start + stride - 1, size + begin - 1)
             counts.append(last_start // stride + 1)
         return tuple(counts)
+
+    def least_sizes(self) -> Ints:
+        """The smallest input that has a window."""
+        if self.is_same:
+            return (1,) * self.rank
+        return tuple(
+            max(size - stride + 1, 1 - begin) if self.ceil_mode else size
+            for size, stride, (begin, _) in zip(
+                self.covered_sizes((1,) * self.rank), self.strides, self.pads, strict=True
+            )
+        )
 
     def reach(self, sizes: Sequence[int]) -> Margins:
         """How far the windows go past the input: the padding, and what `ceil_mode` adds."""
@@ -144,7 +162,7 @@ class Window:
         return places
 
     def covered_sizes(self, counts: Sequence[int]) -> Ints:
-        """The smallest input that has this many windows, given explicit pads."""
+        """The input that this many windows cover exactly, given explicit pads."""
         return tuple(
             (count - 1) * stride + extent - begin - end
             for count, stride, extent, (begin, end) in zip(
@@ -246,10 +264,10 @@ class Sliding(Op):
         check_choice("auto_pad", self.auto_pad or "NOTSET", *_AUTO_PADS)
         self.declared_window = self._window(self.kernel_shape) if self.kernel_shape else None
 
-    def _window(self, kernel: Sequence[int], ceil_mode: int = 0) -> Window:
+    def _window(self, kernel: Sequence[int], **options: Any) -> Window:
         if len(kernel) > 3:
             raise ValueError(f"the kernel has {len(kernel)} axes, and torch's have at most 3")
-        return Window(kernel, self.strides, self.dilations, self.pads, self.auto_pad, ceil_mode)
+        return Window(kernel, self.strides, self.dilations, self.pads, self.auto_pad, **options)
 
     def window_of(self, weight: Tensor) -> Window:
         """The window of a convolution, whose `kernel_shape` may be left to its weight."""

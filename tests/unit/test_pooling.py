@@ -57,6 +57,28 @@ def test_ceil_mode_keeps_one_window_on_an_input_smaller_than_the_kernel(op_type)
     assert_matches_onnxruntime(*node_model(op_type, [floats(1, 2, 2, 5)], attributes))
 
 
+@pytest.mark.parametrize("op_type", VERSIONS)
+@pytest.mark.parametrize("ceil_mode", [0, 1])
+def test_an_input_too_small_for_a_window_gives_an_empty_result(op_type, ceil_mode):
+    attributes = {"kernel_shape": [4, 2], "strides": [2, 2], "ceil_mode": ceil_mode}
+    x, outputs = floats(1, 2, 2, 5), 2 if op_type == "MaxPool" else 1
+    assert_matches_onnxruntime(*node_model(op_type, [x], attributes, outputs=outputs))
+
+
+def test_same_windows_that_need_less_than_the_input_are_centred():
+    attributes = {"kernel_shape": [1], "strides": [3], "auto_pad": "SAME_UPPER"}
+    model, feeds = node_model("MaxPool", [floats(1, 1, 6)], attributes, outputs=2)
+    assert run_bridge(model, feeds)[1].tolist() == [[[1, 4]]]
+    assert_matches_onnxruntime(model, feeds)
+
+
+def test_a_window_of_padding_alone_has_no_index():
+    attributes = {"kernel_shape": [2], "pads": [2, 2]}
+    x = np.ones((1, 1, 1), np.float32)
+    y, indices = run_bridge(*node_model("MaxPool", [x], attributes, outputs=2))
+    assert (y.tolist(), indices.tolist()) == ([[[-np.inf, 1, 1, -np.inf]]], [[[-1, 0, 0, -1]]])
+
+
 @pytest.mark.parametrize("pads", [{}, {"pads": [0, 0]}])
 @pytest.mark.parametrize("dilation", [1, 2])
 def test_what_ceil_mode_adds_is_not_counted_as_padding(pads, dilation):

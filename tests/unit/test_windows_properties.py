@@ -167,6 +167,16 @@ def agree(a, b):
     return a is not None and b is not None and compare(a, b, TIGHT).matches
 
 
+def is_dilated_same_pool(node):
+    """onnxruntime pads these as if undilated, and onnx.reference has other faults in SAME_LOWER.
+
+    Now and then the two happen to give the same answer, which the spec rules out.
+    """
+    given = {attribute.name: attribute for attribute in node.attribute}
+    is_lower = "auto_pad" in given and given["auto_pad"].s == b"SAME_LOWER"
+    return node.op_type == "MaxPool" and is_lower and "dilations" in given
+
+
 @pytest.mark.parametrize("op_type", OPERATORS)
 def test_random_attributes(op_type):
     confirmed = 0
@@ -174,7 +184,8 @@ def test_random_attributes(op_type):
         model, feeds, by_spec = draw(op_type, seed)
         ours = run_bridge(model, feeds)
         runtime, reference = (answer(o, model, feeds) for o in (run_onnxruntime, run_reference))
-        expected = runtime if agree(runtime, reference) else by_spec
+        is_settled = agree(runtime, reference) and not is_dilated_same_pool(model.graph.node[0])
+        expected = runtime if is_settled else by_spec
         assert agree(ours, expected), f"seed {seed}: {model.graph.node[0]}"
         confirmed += agree(ours, runtime) or agree(ours, reference)
     # Or else the spec's formulas would be judging alone.

@@ -25,14 +25,15 @@ def _is_same(attributes):
     return attributes.get("auto_pad", "").startswith("SAME")
 
 
-def _windows(sizes, kernel, attributes):
+def _windows(sizes, kernel, attributes, *, pooling=True):
     """The output's sizes, and for each window its place, real taps and taps within the padding."""
     per_axis = []
     for size, width, stride, dilation, extent, begin, end in _axes(sizes, kernel, attributes):
         if _is_same(attributes):
             count = ceil(size / stride)
-            total = max((count - 1) * stride + extent - size, 0)
-            begin = _begin(total, attributes)
+            total = (count - 1) * stride + extent - size
+            # Only the pools' text has a formula for the total, and lets it be negative.
+            begin = _begin(total, attributes) if total >= 0 else ceil(total / 2) * pooling
             end = total - begin
         elif attributes.get("ceil_mode"):
             count = ceil((size + begin + end - extent) / stride) + 1
@@ -62,7 +63,7 @@ def _with_bias(y, b):
 
 
 def conv(attributes, x, w, b=None):
-    sizes, windows = _windows(x.shape[2:], w.shape[2:], attributes)
+    sizes, windows = _windows(x.shape[2:], w.shape[2:], attributes, pooling=False)
     groups = attributes.get("group", 1)
     y = np.zeros((len(x), len(w), *sizes))
     for place, taps, _ in windows:
