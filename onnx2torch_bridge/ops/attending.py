@@ -116,6 +116,10 @@ def attend(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, causal: bool = False
 ) -> Tensor:
     """Plain attention on torch's fused kernels. Batches and heads broadcast, as in MatMul."""
+    if q.dtype == torch.float16 and q.is_cpu:
+        # The CPU's float16 kernel rounds the weights too, which puts results off by two steps.
+        mask = mask if mask is None or mask.dtype == torch.bool else mask.float()
+        return attend(q.float(), k.float(), v.float(), mask, scale, causal).half()
     if mask is not None:
         mask = mask if mask.ndim == 4 else mask[(None,) * (4 - mask.ndim)]
         if any(mask.shape[axis] > q.shape[axis] for axis in range(3)):

@@ -2,8 +2,24 @@
 
 import onnx_ir as ir
 
+from ..editing import is_op, walk
 from ..opsets.softmax import drop_needless_flattening
+from ..tidying import remove_unused_nodes
+from .attention import fuse_attention
+from .gelu import fuse_gelu
+from .normalization import fuse_normalization
+
+# Each fusion starts from the rarest operator of its pattern.
+_FUSIONS = {
+    "Erf": fuse_gelu,
+    "Tanh": fuse_gelu,
+    "Sqrt": fuse_normalization,
+    "Softmax": fuse_attention,
+}
 
 
 def fuse(graph: ir.Graph) -> None:
     drop_needless_flattening(graph)
+    remove_unused_nodes(graph)  # They would count as other users of a pattern's values.
+    for anchor in [node for node in walk(graph) if is_op(node, *_FUSIONS)]:
+        _FUSIONS[anchor.op_type](anchor)

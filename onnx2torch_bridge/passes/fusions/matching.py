@@ -1,0 +1,97 @@
+"""Steps through a graph from a pattern's anchor, and puts one node in the pattern's place."""
+
+from typing import Any
+
+import onnx_ir as ir
+
+from ...ops.registry import CUSTOM
+from ..editing import Constant, Rewrite, attribute, element_type, is_op, literal, remove
+
+
+class Match:
+    """Every step takes None and gives None where the graph differs, so steps can be chained.
+
+    Steps stay in the anchor's graph, and pass over Casts that change nothing.
+    """
+
+    def __init__(self, anchor: ir.Node) -> None:
+        self.graph = anchor.graph
+
+    def maker(self, value: ir.Value | None, *op_types: str) -> ir.Node | None:
+        """The node that makes a value, whoever else uses it."""
+        value = self.source(value)
+        node = None if value is None else value.producer()
+        return node if self._is(node, *op_types) else None
+
+    def private_maker(self, value: ir.Value | None, *op_types: str) -> ir.Node | None:
+        """The node that makes a value for just one use."""
+        node = self.maker(value, *op_types)
+        return node if node is not None and len(self.uses(node.outputs[0])) == 1 else None
+
+    def only_user(self, node: ir.Node | None, *op_types: str) -> ir.Node | None:
+        uses = [] if node is None else self.uses(node.outputs[0])
+        return uses[0] if len(uses) == 1 and self._is(uses[0], *op_types) else None
+
+    def source(self, value: ir.Value | None) -> ir.Value | None:
+        while value is not None and (node := value.producer()) and self._is_idle(node):
+            value = node.inputs[0]
+        return value
+
+    def uses(self, value: ir.Value) -> list[ir.Node]:
+        """A node for each use."""
+        nodes = [user for user, _ in value.uses()]
+        users = []
+        while nodes:
+            node = nodes.pop()
+            if self._is_idle(node):
+                nodes.extend(user for user, _ in node.outputs[0].uses())
+            else:
+                users.append(node)
+        return users
+
+    def operands(self, node: ir.Node | None) -> list[ir.Value | None]:
+        """Both operands of an arithmetic node."""
+        return [None, None] if node is None else [self.source(value) for value in node.inputs]
+
+    def beside(self, node: ir.Node | None, known: ir.Node | None) -> ir.Value | None:
+        """The operand of an Add or Mul that `known` does not make."""
+        a, b = self.operands(node)
+        made = None if known is None else known.outputs[0]
+        return b if a is made else a if b is made else None
+
+    def is_closed(self, inner: list[ir.Node | None], users: list[ir.Node]) -> bool:
+        """Whether the `inner` nodes serve only each other and these `users`."""
+        inside = {*inner, *users}
+        return all(inside.issuperset(self.uses(node.outputs[0])) for node in inner if node)
+
+    def _is(self, node: ir.Node | None, *op_types: str) -> bool:
+        return node is not None and node.graph is self.graph and is_op(node, *op_types)
+
+    def _is_idle(self, node: ir.Node) -> bool:
+        return self._is(node, "Cast") and attribute(node, "to") == element_type(node.inputs[0]) != 0
+
+
+def number(value: ir.Value | None, most_axes: int | None) -> float | None:
+    """A constant of one element, unless it would add axes to an operand of rank `most_axes`."""
+    if not isinstance(value, Constant) or len(value.data.shape) > (most_axes or 0):
+        return None
+    if literal(value) is None or value.tensor.numel() != 1:
+        return None
+    return float(value.tensor.item())
+
+
+def is_overridden(op_type: str) -> bool:
+    """A user's class for an operator is meant for the nodes that the file has of it."""
+    return ("", op_type) in CUSTOM
+
+
+def replace(last: ir.Node, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> None:
+    """Replaces a pattern's last node, and takes out those that only it needed."""
+    rewrite, pending = Rewrite(last), list(last.inputs)
+    rewrite.replace(rewrite.add(op_type, *inputs, **attributes))
+    while pending:
+        value = pending.pop()
+        node = None if value is None else value.producer()
+        if node and node.graph is not None and not any(each.uses() for each in node.outputs):
+            pending.extend(node.inputs)
+            remove(node)
