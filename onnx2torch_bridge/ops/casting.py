@@ -121,7 +121,7 @@ def _parse(texts: Strings, dtype: torch.dtype) -> Tensor:
     """Numbers in a type wide enough to be cast on to `dtype`."""
     if dtype.is_floating_point or dtype == torch.bool:
         return torch.from_numpy(texts.astype(np.float64))
-    numbers = [_whole_number(text) % 2**64 for text in texts.flat]
+    numbers = [_whole_number(text) % 2**64 for text in texts.ravel().tolist()]
     return torch.from_numpy(np.array(numbers, np.uint64).view(np.int64).reshape(texts.shape))
 
 

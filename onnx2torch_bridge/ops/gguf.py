@@ -28,13 +28,13 @@ def _number(blocks: Tensor, start: int, dtype: torch.dtype = torch.float16) -> T
 
 def _fields(data: Tensor, bits: int, run: int = 1) -> Tensor:
     """Takes `run` bytes at a time: the lowest field of each, then the next of each, and so on."""
-    fields = split_bytes(data, bits).unflatten(1, (-1, run, 8 // bits))
+    fields = torch.unflatten(split_bytes(data, bits), 1, (-1, run, 8 // bits))
     return fields.transpose(2, 3).flatten(1).int()
 
 
 def _scaled(scales: Tensor, codes: Tensor) -> Tensor:
     """Each scale serves an equal share of the codes."""
-    return scales.unsqueeze(2) * codes.unflatten(1, (scales.shape[1], -1))
+    return scales.unsqueeze(2) * torch.unflatten(codes, 1, (scales.shape[1], -1))
 
 
 def _five_bits(data: Tensor) -> Tensor:
@@ -140,7 +140,7 @@ def _iq2_xxs(b: Tensor, table: Tensor) -> Tensor:
 
 
 def _shifted(rows: Tensor, is_down: Tensor) -> Tensor:
-    runs = rows.flatten(1).unflatten(1, (is_down.shape[1], -1))
+    runs = torch.unflatten(rows.flatten(1), 1, (is_down.shape[1], -1))
     return (runs + (0.125 - 0.25 * is_down.unsqueeze(2))).flatten(1)
 
 

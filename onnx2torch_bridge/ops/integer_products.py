@@ -89,7 +89,7 @@ def convolve(
         return _convolve_as_matmul(padded, x_zero, w, w_zero, window)
     # Elsewhere float32 may go through Winograd's transform or an FFT, or be cast lower.
     is_direct = x.is_cpu and _HAS_INT8_KERNEL and not torch.is_autocast_enabled("cpu")
-    is_direct = is_direct and torch.backends.mkldnn.enabled  # type: ignore[attr-defined]
+    is_direct = is_direct and bool(torch.backends.mkldnn.enabled)
     dtype = torch.float32 if is_direct and prod(w.shape[1:]) <= _EXACT_TERMS else torch.float64
     weights = centred(w, None if w_zero is None else spread(w_zero, w, 0), dtype)
     y = _CONVOLUTIONS[window.rank - 1](
@@ -111,4 +111,4 @@ def _convolve_as_matmul(
     patches = window.unfold(signed).permute(1, *taps, 0, *counts)
     columns = patches.flatten(0, window.rank).flatten(1)
     y = matmul(w.flatten(1), w_zero, columns, x_zero)
-    return y.unflatten(1, patches.shape[1 + window.rank :]).transpose(0, 1).contiguous()
+    return torch.unflatten(y, 1, patches.shape[1 + window.rank :]).transpose(0, 1).contiguous()

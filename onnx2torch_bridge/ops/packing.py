@@ -30,7 +30,7 @@ def _from_digits(digits: Tensor, radix: int, count: int) -> Tensor:
     groups = (digits.shape[-1] + count - 1) // count
     digits = functional.pad(digits, (0, groups * count - digits.shape[-1]))
     powers = radix ** torch.arange(count, device=digits.device)
-    return (digits.unflatten(-1, (groups, count)) * powers).sum(-1)
+    return (torch.unflatten(digits, -1, (groups, count)) * powers).sum(-1)
 
 
 class _Codes(Op):
