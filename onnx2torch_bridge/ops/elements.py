@@ -7,13 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .unsigned import to_ordered
+
 ORDINARY = frozenset(
     {torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.bool, torch.uint8}
     | {torch.int8, torch.int16, torch.int32, torch.int64, torch.complex64, torch.complex128}
 )
 """The dtypes that every indexing kernel takes. Not strings, float8 or wide unsigned integers."""
 
-WIDE_UNSIGNED = frozenset({torch.uint16, torch.uint32, torch.uint64})
 _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -52,13 +53,4 @@ def sort_keys(data: Any) -> Tensor:
     """An ordinary tensor whose elements compare as those of `data` do."""
     if isinstance(data, np.ndarray):
         return torch.from_numpy(np.unique(data.ravel(), return_inverse=True)[1]).reshape(data.shape)
-    tensor: Tensor = data
-    if tensor.dtype in WIDE_UNSIGNED:
-        bits = _SIGNED[tensor.itemsize]
-        return tensor.view(bits) ^ torch.iinfo(bits).min
-    return tensor if tensor.dtype in ORDINARY else tensor.float()
-
-
-def unsigned_from_keys(keys: Tensor, dtype: torch.dtype) -> Tensor:
-    """Undoes `sort_keys` for a wide unsigned type."""
-    return (keys ^ torch.iinfo(keys.dtype).min).view(dtype)
+    return to_ordered(data)

@@ -54,7 +54,7 @@ class Range(Placed):
             end = torch.sym_max(limit, start) if delta > 0 else torch.sym_min(limit, start)
             return torch.arange(start, end, delta, dtype=dtype, device=device)
         span = limit - start
-        if self.declared_dtype == torch.float32:
+        if self.declared_dtype == torch.float32 and start != 0:  # Rounding pins a symbolic limit.
             span = float32(span)
         count = torch.sym_max(math.ceil(span / delta), 0)
         working = torch.promote_types(dtype, self.stash_dtype)

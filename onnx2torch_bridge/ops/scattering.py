@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from .base import Op, check_choice, op
-from .elements import ORDINARY, WIDE_UNSIGNED, by_proxy, sort_keys, unsigned_from_keys
+from .elements import ORDINARY, by_proxy
 from .indexing import along, wrap_negative
 from .shapes import positive_axis
+from .unsigned import SIGNED, from_ordered, to_ordered
 
 _REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
 _ON_BOOLS = {"add": "max", "mul": "min", "max": "max", "min": "min"}
@@ -22,9 +23,9 @@ def _scatter(data: Any, axis: int, indices: Tensor, updates: Any, reduction: str
     if data.dtype not in ORDINARY:
         if reduction != "none" and isinstance(data, np.ndarray):
             return _reduce_strings(data, axis, indices, updates, reduction)
-        if reduction in ("max", "min", "mean") and data.dtype in WIDE_UNSIGNED:
-            keys = _scatter(sort_keys(data), axis, indices, sort_keys(updates), reduction)
-            return unsigned_from_keys(keys, data.dtype)
+        if reduction in ("max", "min", "mean") and data.dtype in SIGNED:
+            keys = _scatter(to_ordered(data), axis, indices, to_ordered(updates), reduction)
+            return from_ordered(keys, data.dtype)
         return by_proxy(_scatter, data, axis, indices, updates, reduction, moved=(0, 3))
     if reduction == "none":
         return data.scatter(axis, indices, updates)

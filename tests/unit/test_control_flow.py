@@ -175,3 +175,17 @@ def test_scan_of_strings(length):
     }""")
     texts = retyped(counting(length), object)
     assert_same(run_bridge(model, {"x": texts}), [texts[::-1]])
+
+
+def test_a_sample_of_length_0_keeps_its_state_and_gives_zeros():
+    model = parsed(
+        """g (int64[n] lengths, float[n, d] s, float[n, l, d] x)
+                => (float[n, d] t, float[n, l, d] y) {
+            t, y = Scan(lengths, s, x) <num_scan_inputs = 1,
+                body = b (float[d] a, float[d] p) => (float[d] c, float[d] c) { c = Add(a, p) }>
+        }""",
+        opset=8,
+    )
+    s, x = counting(2, 1), counting(2, 2, 1)
+    found = run_bridge(model, {"lengths": ints(0, 1), "s": s, "x": x})
+    assert_same(found, [np.float32([[1], [5]]), np.float32([[[0], [0]], [[5], [0]]])])
