@@ -21,6 +21,10 @@ class NodeError(BridgeError, RuntimeError):
     """An operator failed while the model ran. The original exception is its cause."""
 
 
+class ExportError(BridgeError):
+    """A module cannot be written in the form that was asked for."""
+
+
 def printable(text: str) -> str:
     """Spells out control characters, so that the text is one line and no terminal obeys it."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -14,7 +14,16 @@ from ..ops import dtypes
 from ..ops.base import Slot
 from ..ops.host import ToHost, ToTensor
 from ..ops.registry import find
-from ..passes.editing import STOCK, Constant, convention_of, is_op, label, subgraphs, walk
+from ..passes.editing import (
+    STOCK,
+    Constant,
+    convention_of,
+    element_type,
+    is_op,
+    label,
+    subgraphs,
+    walk,
+)
 from ..passes.folding import is_quantised
 from ..passes.tidying import is_result
 from ..passes.wrappers import build_wrapper, given_inputs, in_slot, wants_host
@@ -180,6 +189,8 @@ class _Builder:
         if value is None:
             return None
         found = value if isinstance(value, Constant) else self.values[value]
+        if slot is Slot.INDEX and element_type(value) == dtypes.STRING:
+            slot = Slot.TENSOR
         try:
             if isinstance(found, Constant) and wants_host(slot, len(found.data.shape)):
                 return in_slot(found.tensor.reshape(-1).tolist(), found.tensor.ndim, slot)

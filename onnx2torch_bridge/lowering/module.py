@@ -7,11 +7,14 @@ from dataclasses import replace
 from types import CodeType
 from typing import Any, Self
 
-from torch import fx, nn
+import torch
+from torch import Tensor, fx, nn
 from torch.fx.graph import PythonCode
 
 from ..errors import NodeError
+from ..ops import dtypes
 from ..reading.signature import Signature
+from ..reading.value_types import with_floats
 from .calling import Input, bind_arguments
 from .origin import INPUT, ORIGIN, ModelInfo
 from .saving import get_state, set_state
@@ -57,10 +60,25 @@ class ConvertedModule(Subgraph):
 
     onnx_info: ModelInfo
     _signature: Signature
+    _cast_to = 0
+    """The element type of all floats, once `half()` or the like has been called."""
 
     @property
     def signature(self) -> Signature:
-        return replace(self._signature, shape_rule=functools.partial(trace_shapes, self))
+        inputs, outputs = (
+            {name: with_floats(kind, self._cast_to) for name, kind in types.items()}
+            for types in (self._signature.inputs, self._signature.outputs)
+        )
+        rule = functools.partial(trace_shapes, self, inputs)
+        return replace(self._signature, inputs=inputs, outputs=outputs, shape_rule=rule)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        probes = {fn(torch.empty(0, dtype=dtype)).dtype for dtype in (torch.float32, torch.float64)}
+        if len(probes) == 1:
+            self._cast_to = dtypes.ELEMENT_TYPES[probes.pop()]
+            fn = functools.partial(_cast_carefully, fn)
+        super()._apply(fn, recurse)
+        return self
 
     def recompile(self) -> PythonCode:
         code = super().recompile()
@@ -70,6 +88,19 @@ class ConvertedModule(Subgraph):
             inputs.append(Input(name, str(node.target), kind))
         type(self).forward = _guarded(type(self).forward, tuple(inputs))
         return code
+
+
+def _cast_carefully(cast: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    result = cast(tensor)
+    if not tensor.is_floating_point() or result.dtype == tensor.dtype:
+        return result
+    if tensor.itemsize == 1:  # float8 is a form of quantisation, like int8.
+        return tensor.to(result.device)
+    largest = torch.finfo(result.dtype).max
+    if isinstance(tensor, nn.Parameter) or largest >= torch.finfo(tensor.dtype).max:
+        return result
+    # A mask of -3.4e38 would become -inf, and 0 times that is NaN.
+    return cast(tensor.clamp(-largest, largest).where(tensor.isfinite(), tensor))
 
 
 def _guarded(generated: Callable[..., Any], inputs: tuple[Input, ...]) -> Callable[..., Any]:

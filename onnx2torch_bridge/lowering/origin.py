@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from ..errors import node_label
-from ..passes.editing import is_custom, source_op_type
+from ..ops.registry import CUSTOM
+from ..passes.editing import element_type, is_custom, rank, source_op_type
 
 ORIGIN = "onnx"
 """The key in `fx.Node.meta` of the node's Origin."""
@@ -21,21 +22,26 @@ class Origin:
     domain: str
     op_type: str
     outputs: tuple[str, ...]
+    inputs: tuple[tuple[int, int | None], ...] = ()
+    """The element type and rank of each input, which a Python number does not show."""
     custom_attributes: tuple[bytes, ...] | None = None
     """The AttributeProtos of a user's operator, whose class need not keep them."""
+    custom_class: str = ""
 
     @classmethod
     def of(cls, node: ir.Node) -> "Origin":
-        attributes = None
-        if is_custom(node):
-            attributes = tuple(
-                ir.serde.serialize_attribute(given).SerializeToString()
-                for given in node.attributes.values()
-                if given.type != ir.AttributeType.GRAPH
-            )
+        name, domain = node.name or "", node.domain
         outputs = tuple(value.name or "" for value in node.outputs)
-        op_type = source_op_type(node) if attributes is None else node.op_type
-        return cls(node.name or "", node.domain, op_type, outputs, attributes)
+        inputs = tuple((element_type(value), rank(value)) for value in node.inputs)
+        if not is_custom(node):
+            return cls(name, domain, source_op_type(node), outputs, inputs)
+        attributes = tuple(
+            ir.serde.serialize_attribute(given).SerializeToString()
+            for given in node.attributes.values()
+            if given.type != ir.AttributeType.GRAPH
+        )
+        custom_class = CUSTOM[domain, node.op_type].__qualname__
+        return cls(name, domain, node.op_type, outputs, inputs, attributes, custom_class)
 
     def __str__(self) -> str:
         return node_label(self.name, self.op_type, next(filter(None, self.outputs), ""))
@@ -52,17 +58,25 @@ class ModelInfo:
     doc_string: str = ""
     graph_name: str = ""
     metadata: dict[str, str] = field(default_factory=dict)
+    functions: tuple[bytes, ...] = field(default=(), repr=False)
+    """The FunctionProtos that stayed calls, because the user registered a class for them."""
 
     @classmethod
     def of(cls, model: ir.Model) -> "ModelInfo":
         return cls(
             dict(model.opset_imports),
             model.ir_version,
-            model.producer_name or "",
-            model.producer_version or "",
-            model.domain or "",
+            _text(model.producer_name),
+            _text(model.producer_version),
+            _text(model.domain),
             model.model_version or 0,
-            model.doc_string or "",
-            model.graph.name or "",
-            dict(model.metadata_props),
+            _text(model.doc_string),
+            _text(model.graph.name),
+            {_text(key): _text(value) for key, value in model.metadata_props.items()},
+            tuple(ir.to_proto(each).SerializeToString() for each in model.functions.values()),
         )
+
+
+def _text(given: str | bytes | None) -> str:
+    """Protobuf hands over bytes where a string is not UTF-8."""
+    return given.decode(errors="replace") if isinstance(given, bytes) else given or ""

@@ -8,40 +8,28 @@ from torch import fx
 from ..errors import InputError
 from ..ops import dtypes
 from ..reading.signature import Shape
-from ..reading.value_types import TensorType
-from .origin import INPUT, ORIGIN
+from ..reading.value_types import TensorType, ValueType
+from .origin import ORIGIN
 
 _UNKNOWN = object()
 
 
-def trace_shapes(module: fx.GraphModule, shapes: dict[str, tuple[int, ...]]) -> list[Shape]:
+def trace_shapes(
+    module: fx.GraphModule, inputs: dict[str, ValueType], shapes: dict[str, tuple[int, ...]]
+) -> list[Shape]:
     from torch._subclasses.fake_tensor import FakeTensorMode
 
     tensors = [*module.parameters(), *module.buffers()]
     device = tensors[0].device if tensors else torch.device("cpu")
-    precisions = [parameter.dtype for parameter in module.parameters()]
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
         arguments = [
-            _stand_in(node, shapes, device, precisions)
-            for node in module.graph.find_nodes(op="placeholder")
+            torch.empty(shapes[name], dtype=dtypes.torch_dtype(kind.element_type), device=device)
+            if isinstance(kind, TensorType) and kind.element_type not in (0, dtypes.STRING)
+            else _UNKNOWN
+            for name, kind in inputs.items()
         ]
         results = _ShapeInterpreter(module).run(*arguments)
     return [_shape(result) for result in (results if isinstance(results, tuple) else (results,))]
-
-
-def _stand_in(
-    node: fx.Node,
-    shapes: dict[str, tuple[int, ...]],
-    device: torch.device,
-    precisions: list[torch.dtype],
-) -> Any:
-    name, kind = node.meta[INPUT]
-    if not isinstance(kind, TensorType) or kind.element_type in (0, dtypes.STRING):
-        return _UNKNOWN
-    dtype = dtypes.torch_dtype(kind.element_type)
-    if kind.element_type in dtypes.STANDARD_FLOATS and precisions and dtype not in precisions:
-        dtype = precisions[0]  # The module has been cast.
-    return torch.empty(shapes[name], dtype=dtype, device=device)
 
 
 def _shape(result: Any) -> Shape:

@@ -83,10 +83,10 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
 
 
 def set_attribute(node: ir.Node, name: str, value: Any) -> None:
-    node.attributes[name] = _make_attribute(name, value)
+    node.attributes[name] = make_attribute(name, value)
 
 
-def _make_attribute(name: str, value: Any) -> ir.Attr:
+def make_attribute(name: str, value: Any) -> ir.Attr:
     if isinstance(value, tuple | list) and not value:
         return ir.AttrInt64s(name, ())
     return ir.convenience.convert_attribute(name, value)
@@ -152,7 +152,7 @@ Operand = ir.Value | int | Sequence[int] | None
 """Plain ints stand for int64 constants."""
 
 
-def _as_value(operand: Operand) -> ir.Value | None:
+def as_value(operand: Operand) -> ir.Value | None:
     if operand is None or isinstance(operand, ir.Value):
         return operand
     return Constant(torch.tensor(operand, dtype=torch.int64))
@@ -160,7 +160,7 @@ def _as_value(operand: Operand) -> ir.Value | None:
 
 def set_input(node: ir.Node, index: int, operand: Operand) -> None:
     node.resize_inputs(max(len(node.inputs), index + 1))
-    node.replace_input_with(index, _as_value(operand))
+    node.replace_input_with(index, as_value(operand))
 
 
 class Rewrite:
@@ -185,8 +185,8 @@ class Rewrite:
         node = ir.Node(
             domain,
             op_type,
-            [_as_value(operand) for operand in inputs],
-            [_make_attribute(k, v) for k, v in attributes.items() if v is not None],
+            [as_value(operand) for operand in inputs],
+            [make_attribute(k, v) for k, v in attributes.items() if v is not None],
             num_outputs=outputs,
             name=self.node.name or "",
             metadata_props=self.node.metadata_props,

@@ -1,7 +1,7 @@
 """Replaces calls of model-local functions with their bodies."""
 
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass
+from onnx_ir.passes.common import InlinePass, RemoveUnusedFunctionsPass
 
 from ..errors import InvalidModelError, UnsupportedError, brief
 from ..ops.registry import CUSTOM
@@ -22,8 +22,7 @@ def inline_functions(model: ir.Model) -> None:
         raise UnsupportedError(
             f"The model's functions expand to more than {LARGEST_EXPANSION:,} nodes."
         )
-    for key in [key for key in model.functions if key not in sizes]:
-        del model.functions[key]
+    RemoveUnusedFunctionsPass()(model)
     for function in model.functions.values():
         # Each node carries its own opset, so functions need not agree with the model on it.
         for domain, opset in function.opset_imports.items():

@@ -10,6 +10,7 @@ from ..reading.signature import Signature
 from .batching import free_batch
 from .constants import lift_constants, mark_weights
 from .cutting import TypedNames, cut_inputs, cut_outputs, drop_unused_inputs, named_values
+from .fake_quantization import join_quantization_pairs
 from .folding import fold_constants
 from .fusions.fuse import fuse
 from .inference import infer_types
@@ -67,6 +68,7 @@ def prepare(
         declared = free_batch(graph, declared)
     infer_types(graph)
     signature = corrected_signature(declared, graph)
+    join_quantization_pairs(graph)
     fuse(graph)
     remove_unused_nodes(graph)
     recognise_layers(graph)

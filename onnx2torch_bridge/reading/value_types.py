@@ -1,8 +1,10 @@
 """The types of a model's inputs and outputs, as users see them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
+
+from ..ops.dtypes import STANDARD_FLOATS
 
 Dim = int | str | None
 """A fixed size, a symbol, or None when nothing is known."""
@@ -67,6 +69,32 @@ def value_type(kind: ir.TypeProtocol | None, shape: ir.Shape | None) -> ValueTyp
         return MapType(key, value)
     is_tensor = isinstance(kind, ir.TensorType | ir.SparseTensorType)
     return TensorType(int(kind.dtype or 0) if kind and is_tensor else 0, dims(shape))
+
+
+def with_floats(kind: ValueType, element_type: int) -> ValueType:
+    """The type once all floats are cast to `element_type`; 0 leaves it as it is."""
+    if isinstance(kind, SequenceType | OptionalType):
+        return replace(kind, element=with_floats(kind.element, element_type))
+    if element_type and isinstance(kind, TensorType) and kind.element_type in STANDARD_FLOATS:
+        return replace(kind, element_type=element_type)
+    return kind
+
+
+def ir_value(name: str, kind: ValueType) -> ir.Value:
+    """The inverse of `value_type`."""
+    if isinstance(kind, SequenceType | OptionalType):
+        value = ir_value(name, kind.element)
+        wrap = ir.SequenceType if isinstance(kind, SequenceType) else ir.OptionalType
+        value.type = value.type and wrap(value.type)
+        return value
+    if isinstance(kind, MapType):
+        numbers = f"{kind.key.element_type},{kind.value.element_type}"
+        return ir.Value(name=name, type=ir.OpaqueType(domain=MAP_DOMAIN, name=numbers))
+    return ir.Value(
+        name=name,
+        type=ir.TensorType(ir.DataType(kind.element_type)) if kind.element_type else None,
+        shape=None if kind.shape is None else ir.Shape(kind.shape),
+    )
 
 
 def dims(shape: ir.Shape | None) -> tuple[Dim, ...] | None:
