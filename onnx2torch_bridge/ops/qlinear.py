@@ -72,13 +72,17 @@ class QLinearMul(Op):
         c_scale: Fixed,
         c_zero_point: Fixed | None = None,
     ) -> Tensor:
-        product = _real(a, a_scale, a_zero_point) * _real(b, b_scale, b_zero_point)
-        return _levels(product / _one(c_scale) + _offset(c_zero_point, product), None, a)
+        product = centred(a, _zero(a_zero_point)) * centred(b, _zero(b_zero_point))
+        ratio = _one(a_scale) * _one(b_scale) / _one(c_scale)
+        return _levels(product * ratio + _offset(c_zero_point, ratio), None, a)
 
 
 class _Unary(Op):
     def compute(self, x: Tensor) -> Tensor:
         raise NotImplementedError
+
+    def rounded(self, steps: Tensor, zero_point: Tensor | None, like: Tensor) -> Tensor:
+        return _levels(steps, zero_point, like)
 
     def forward(
         self,
@@ -89,7 +93,7 @@ class _Unary(Op):
         y_zero_point: Fixed | None = None,
     ) -> Tensor:
         y = self.compute(_real(x, x_scale, x_zero_point))
-        return _levels(y / _one(y_scale), y_zero_point, x)
+        return self.rounded(y / _one(y_scale), y_zero_point, x)
 
 
 @op(domain=MICROSOFT)
@@ -130,6 +134,8 @@ class QLinearReduceMean(_Unary):
 
 @op(domain=MICROSOFT)
 class QLinearAveragePool(_Unary):
+    """Unlike in AveragePool, `count_include_pad` counts what `ceil_mode` adds, too."""
+
     auto_pad: str = "NOTSET"
     ceil_mode: int = 0
     channels_last: int = 0
@@ -142,11 +148,19 @@ class QLinearAveragePool(_Unary):
         self.pool = AveragePool(
             **{name: value for name, value in self.keywords().items() if name != "channels_last"}
         )
+        self.unpadded_pool = AveragePool(kernel_shape=self.kernel_shape, strides=self.strides)
 
     def compute(self, x: Tensor) -> Tensor:
-        if self.channels_last:
-            return self.pool.forward(x.movedim(-1, 1)).movedim(1, -1)
-        return self.pool.forward(x)
+        x = x.movedim(-1, 1) if self.channels_last else x
+        if self.count_include_pad:
+            y = self.unpadded_pool.forward(self.pool.window.pad(x))
+        else:
+            y = self.pool.forward(x)
+        return y.movedim(1, -1) if self.channels_last else y
+
+    def rounded(self, steps: Tensor, zero_point: Tensor | None, like: Tensor) -> Tensor:
+        """Ties are common here, and onnxruntime breaks them after it adds the zero point."""
+        return _levels(steps + _offset(zero_point, steps), None, like)
 
 
 @op(domain=MICROSOFT)
