@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from .base import ML, check_choice, op
 from .scoring import Classifier, both_sides, check_transform, transform
-from .tables import Strings, Tabled, as_rows, check_length, floats, only_one, widened
+from .tables import Strings, Tabled, as_float, as_rows, check_length, floats, only_one
 
 
 def _matrix(attribute: str, values: tuple[float, ...] | None, rows: int) -> Tensor:
@@ -16,7 +16,7 @@ def _matrix(attribute: str, values: tuple[float, ...] | None, rows: int) -> Tens
 
 
 def _affine(model: Tabled, x: Tensor) -> Tensor:
-    x = widened(as_rows(x))
+    x = as_float(as_rows(x))
     return functional.linear(x, model.table("weight").to(x.dtype), model.table("bias").to(x.dtype))
 
 
@@ -99,7 +99,7 @@ class _Machine(Tabled):
         """[N, vectors]; the input itself where there are none."""
         if not self.has_vectors:
             return x
-        x = widened(as_rows(x))
+        x = as_float(as_rows(x))
         vectors = self.table("vectors").to(x.dtype)
         gamma, coef0, degree = self.kernel_params or (0, 0, 0)
         if self.kernel_type == "RBF":

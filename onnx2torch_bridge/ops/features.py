@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .base import ML, Op, Placed, check_choice, op
-from .tables import Strings, Tabled, as_rows, check_length, floats, ints, only_one, widened
+from .tables import Strings, Tabled, as_float, as_rows, check_length, floats, ints, only_one
 
 
 @op(domain=ML)
@@ -28,7 +28,7 @@ class Binarizer(Op):
     threshold: float = 0.0
 
     def forward(self, X: Tensor) -> Tensor:
-        return (widened(X) > self.threshold).to(X.dtype)
+        return (as_float(X) > self.threshold).to(X.dtype)
 
 
 @op(domain=ML)
@@ -100,7 +100,7 @@ class Normalizer(Placed):
         self.place()
 
     def forward(self, X: Tensor) -> Tensor:
-        x = widened(X)
+        x = as_float(X)
         if self.norm == "MAX":
             norm = x.amax(-1, keepdim=True)
         else:
@@ -119,4 +119,4 @@ class Scaler(Tabled):
 
     def forward(self, X: Tensor) -> Tensor:
         offset, scale = (_per_feature(name, self.table(name), X) for name in ("offset", "scale"))
-        return ((widened(X) - offset) * scale).to(self.made_dtype)
+        return ((as_float(X) - offset) * scale).to(self.made_dtype)

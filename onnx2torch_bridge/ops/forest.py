@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from .tables import Tabled, as_rows, is_known, pick, search, widened
+from .tables import Tabled, as_float, as_rows, is_known, pick, search
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.floating]
@@ -142,7 +142,7 @@ class Forest(Tabled):
     def tally(self, x: Tensor) -> Tensor:
         """The aggregated votes, [N, targets]."""
         x = as_rows(x.detach())
-        x = x.double() if self.is_double else widened(x)
+        x = x.double() if self.is_double else as_float(x)
         trees = self.table("roots").shape[0]
         step = max(1, _LARGEST_STEP // (trees * self.votes_at_once))
         thresholds, weights = (self.table(name).to(x.dtype) for name in ("thresholds", "weights"))

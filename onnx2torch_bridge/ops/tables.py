@@ -10,7 +10,8 @@ from torch import Tensor
 
 from .base import Placed
 
-Strings = NDArray[np.object_]
+Strings = NDArray[Any]
+"""An array of str objects."""
 
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -46,7 +47,7 @@ def ints(values: Sequence[int] | None) -> Tensor:
     return torch.from_numpy(np.array(values or (), np.int64))
 
 
-def widened(x: Tensor) -> Tensor:
+def as_float(x: Tensor) -> Tensor:
     """ai.onnx.ml computes in float32 on everything but doubles."""
     return x if x.dtype == torch.float64 else x.float()
 
@@ -89,7 +90,7 @@ def pick(table: Tensor, index: Tensor) -> Tensor:
 
 
 def pick_strings(table: Strings, index: Tensor) -> Strings:
-    return table[index.reshape(-1).cpu().numpy()].reshape(index.shape)
+    return np.reshape(table[index.reshape(-1).cpu().numpy()], tuple(index.shape))
 
 
 def search_strings(positions: dict[str, int], x: Strings, absent: int, like: Tensor) -> Tensor:
