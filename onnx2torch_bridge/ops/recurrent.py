@@ -133,7 +133,9 @@ class Recurrent(Op):
             return x.new_zeros(0, *state[0].shape), *map(torch.zeros_like, state)
         # The kernels need the gates reordered, which costs more than a single step does. They run
         # on through padding, so they cannot give the cell state where a sequence ends.
-        if fuses and steps > 1 and cell.P is None and (lengths is None or self.outputs < 3):
+        # vmap has no rule for them.
+        fuses = fuses and steps > 1 and cell.P is None and (lengths is None or self.outputs < 3)
+        if fuses and not torch._C._are_functorch_transforms_active():
             y, *last = self.kernel(cell, x, tuple(part.unsqueeze(0) for part in state))
             if lengths is None:
                 return y, *(part.squeeze(0) for part in last)

@@ -79,7 +79,9 @@ class RoiAlign(Op):
         def pool(regions: Tensor | slice, down: int, across: int) -> Tensor:
             (rows, row_weights), (columns, column_weights) = (
                 self._taps(
-                    *(each[regions, axis, None, None] for each in (starts, steps, counts)),
+                    starts[regions, axis, None, None],
+                    steps[regions, axis, None, None],
+                    counts[regions, axis, None, None],
                     cells[axis],
                     samples,
                     X.shape[2 + axis],

@@ -1,6 +1,7 @@
 """Resize: torch's kernels where they compute the same function, else one axis at a time."""
 
 from math import ceil, floor
+from operator import index
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,12 +35,24 @@ def _surely(condition: bool) -> bool:
     return isinstance(condition, bool) and condition
 
 
+def _float32_floor(size: int, scale: float) -> int:
+    """floor(size * scale) with the product in float32, where 10 * 0.7 reaches 7.
+
+    It is done in fixed point, so that a symbolic size is held only to a range.
+    """
+    product, power = size * round(scale * 2**40), 1
+    while power < 2**24 and power <= product // 2**40:
+        power *= 2
+    # Below `power`, float32 rounds up from as far as power / 2**25.
+    return (product + power * 2**15) // 2**40
+
+
 def _scaled(dim: int, old: int, scale: float) -> _Axis:
     if not scale > 0:
         raise ValueError(f"scales must be positive, but one is {scale}")
     eighths = scale * 8
     if eighths != int(eighths):
-        return _Axis(dim, old, floor(float32(old * scale)), scale)
+        return _Axis(dim, old, _float32_floor(old, scale), scale)
     # float32 holds these products exactly, and integer arithmetic keeps sizes symbolic.
     if scale == int(scale):
         return _Axis(dim, old, old * int(scale), None)
@@ -141,10 +154,12 @@ class Resize(Op):
         elif self.keep_aspect_ratio_policy == "stretch":
             axes = [_Axis(d, shape[d], new, None) for d, new in zip(dims, sizes, strict=True)]
         else:
-            ratios = [new / shape[d] for d, new in zip(dims, sizes, strict=True)]
+            # The float32 steps need plain numbers, so `index` pins symbolic sizes.
+            olds = {d: index(shape[d]) for d in dims}
+            ratios = [index(new) / olds[d] for d, new in zip(dims, sizes, strict=True)]
             fits_inside = self.keep_aspect_ratio_policy == "not_larger"
             scale = float32(min(ratios) if fits_inside else max(ratios))
-            axes = [_Axis(d, shape[d], floor(float32(shape[d] * scale) + 0.5), scale) for d in dims]
+            axes = [_Axis(d, olds[d], floor(float32(olds[d] * scale) + 0.5), scale) for d in dims]
         if self.coordinate_transformation_mode != _CROP or not roi:
             return axes
         if len(roi) != 2 * len(axes):
@@ -184,7 +199,7 @@ class Resize(Op):
         if X.dtype == torch.bool and not picks:
             raise ValueError("booleans can only be resized with mode 'nearest'")
         y = movable(X) if picks else X.to(working_dtype(X.dtype))
-        precision = torch.float32 if picks else y.dtype.to_real()
+        precision = torch.float32 if picks else y.real.dtype
         outside = None
         for axis in reversed(axes):
             scale, positions = self._positions(axis, precision, X.device)

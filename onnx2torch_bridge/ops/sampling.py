@@ -48,7 +48,7 @@ class GridSample(Op):
     def _sample(self, X: Tensor, grid: Tensor) -> Tensor:
         picks = self.mode == "nearest"
         source = (movable(X) if picks else X.to(working_dtype(X.dtype))).flatten(2)
-        precision = working_dtype(grid.dtype) if picks else source.dtype.to_real()
+        precision = working_dtype(grid.dtype) if picks else source.real.dtype
         points = grid.to(precision).flatten(1, -2)[:, None].unbind(3)[::-1]
         taps = [self._taps(x, size) for x, size in zip(points, X.shape[2:], strict=True)]
         total: Any = 0
@@ -57,11 +57,13 @@ class GridSample(Op):
             for (position, _), size in zip(corner, X.shape[2:], strict=True):
                 index = index * size + position
             values = source.gather(2, index.expand(-1, X.shape[1], -1))
-            weight: Any = prod(weight for _, weight in corner)
-            term = torch.where(weight == 0, values.new_zeros(()), values) if picks else None
-            total = total + values * weight if term is None else term
+            weight: Any = prod([weight for _, weight in corner])
+            if picks:  # There is just one corner.
+                total = torch.where(weight == 0, values.new_zeros(()), values)
+            else:
+                total = total + values * weight
         sampled = restored(total, X.dtype) if picks else narrowed(total, X.dtype)
-        return sampled.unflatten(2, grid.shape[1:-1])
+        return torch.unflatten(sampled, 2, grid.shape[1:-1])
 
     def _taps(self, x: Tensor, size: int) -> list[tuple[Tensor, Tensor]]:
         """Along one axis, the elements that each point draws on, and their weights."""
@@ -103,6 +105,7 @@ class AffineGrid(Op):
         *columns, grid = matrices.reshape(theta.shape[0], *[1] * rank, rank, rank + 1).unbind(-1)
         for axis, length in enumerate(size[2:]):
             x = torch.arange(length, dtype=matrices.dtype, device=theta.device)
-            x = 2 * x / torch.sym_max(length - 1, 1) if self.align_corners else (2 * x + 1) / length
+            gaps: int = torch.sym_max(length - 1, 1)
+            x = 2 * x / gaps if self.align_corners else (2 * x + 1) / length
             grid = grid + (x - 1).view(length, *[1] * (rank - axis)) * columns[rank - 1 - axis]
         return grid.to(theta.dtype)

@@ -134,3 +134,11 @@ def test_usual_attributes_reach_the_fused_kernel(name, kernel, monkeypatch):
 def test_malformed_nodes_are_refused(attributes):
     with pytest.raises(bridge.BridgeError, match=next(iter(attributes)).rstrip("s")):
         run_bridge(*recurrent_model("RNN", operands("RNN"), attributes))
+
+
+@pytest.mark.parametrize("name", ["RNN", "LSTM"])
+def test_vmap(name):
+    layer = getattr(recurrent, name)(outputs=1)
+    x, *weights = map(torch.tensor, operands(name)[:4])
+    mapped = torch.vmap(lambda each: layer(each, *weights))(torch.stack([x, -x]))
+    torch.testing.assert_close(mapped[1], layer(-x, *weights))

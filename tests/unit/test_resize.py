@@ -67,6 +67,10 @@ def draw_resize(seed):
 
 def oracle_answers(model, feeds):
     """Each oracle refuses some nodes and gets others wrong, so a match with either counts."""
+    # onnxruntime misreads negative axes when it keeps the aspect ratio.
+    for attribute in model.graph.node[0].attribute:
+        if attribute.name == "axes":
+            attribute.ints[:] = [axis % feeds["in0"].ndim for axis in attribute.ints]
     for oracle in (run_onnxruntime, run_reference):
         try:
             yield oracle(model, feeds)
@@ -117,6 +121,10 @@ def test_upsample_means_the_same_at_every_opset(mode):
 def test_output_size_is_a_float32_product():
     model, feeds = node_model("Resize", [floats(10), None, scales(0.7)])
     assert run_bridge(model, feeds)[0].shape == (7,)
+    for factor in np.arange(1, 60, dtype=np.float32) / np.float32(30):
+        for size in (*range(10, 400, 10), 3000, 90000):
+            resized = Resize()(torch.empty(0, size), None, (1.0, float(factor)))
+            assert resized.shape[1] == int(np.float32(size) * factor)
 
 
 @pytest.mark.parametrize("factor", [2, 41, 47])
@@ -191,3 +199,13 @@ def test_sizes_stay_symbolic(attributes, arguments):
     program = torch.export.export(Model(), (torch.zeros(1, 2, 4, 6),), dynamic_shapes=(free,))
     x = torch.from_numpy(floats(1, 2, 7, 9))
     torch.testing.assert_close(program.module()(x), Model()(x))
+
+
+@pytest.mark.parametrize("arguments", [((1.0, 1.0, 0.7, 1.3),), (None, (4, 4, 9, 9))])
+def test_float32_sizes_compile_whole(arguments):
+    resize = Resize(mode="cubic", keep_aspect_ratio_policy="not_larger")
+    compiled = torch.compile(
+        lambda x: resize(x, None, *arguments), fullgraph=True, dynamic=True, backend="eager"
+    )
+    x = torch.from_numpy(floats(2, 3, 10, 7))
+    torch.testing.assert_close(compiled(x), resize(x, None, *arguments))

@@ -6,7 +6,7 @@ import onnx_ir as ir
 import torch
 
 from ...ops.base import check_choice
-from ..editing import Constant, Rewrite, attribute, input_at, is_custom, literal, set_attribute
+from ..editing import Constant, Rewrite, attribute, input_at, is_custom, literal
 from .upgrade import adapter
 
 
@@ -56,15 +56,3 @@ def _round_by_direction(node: ir.Node) -> None:
         one = Constant(torch.tensor(1.0, dtype=torch.float32))
         shrunk = _resize(rewrite, x, rewrite.add("Min", scales, one), "ceil")
         rewrite.replace(_resize(rewrite, shrunk, rewrite.add("Max", scales, one), "floor"))
-
-
-@adapter("GridSample", before=20)
-def _rename_modes(node: ir.Node) -> None:
-    mode = attribute(node, "mode")
-    if mode in ("bilinear", "bicubic"):
-        set_attribute(node, "mode", mode.removeprefix("bi"))
-
-
-@adapter("RoiAlign", before=16)
-def _leave_pixels_unshifted(node: ir.Node) -> None:
-    set_attribute(node, "coordinate_transformation_mode", "output_half_pixel")
