@@ -12,10 +12,14 @@ def at_least_float32(x: Tensor) -> Tensor:
     return x if x.dtype == torch.float64 else x.float()
 
 
-def _moments(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+def moments(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     """The mean and the population variance. torch.var_mean warns about empty tensors."""
     mean = x.mean(axes, keepdim=True)
     return mean, (x - mean).square().mean(axes, keepdim=True)
+
+
+def inverse_rms(x: Tensor, axes: tuple[int, ...], epsilon: float) -> Tensor:
+    return torch.rsqrt(at_least_float32(x).square().mean(axes, keepdim=True) + epsilon)
 
 
 def _per_channel(values: Tensor, x: Tensor) -> Tensor:
@@ -40,7 +44,7 @@ class BatchNormalization(Op):
     ) -> Tensor | tuple[Tensor, ...]:
         wide = at_least_float32(x)
         if self.training_mode:
-            mean, var = _moments(wide, (0, *range(2, x.ndim)))
+            mean, var = moments(wide, (0, *range(2, x.ndim)))
         else:
             mean, var = _per_channel(input_mean, wide), _per_channel(input_var, wide)
         gain = _per_channel(scale, wide) * torch.rsqrt(var + self.epsilon)
@@ -113,7 +117,7 @@ class LayerNormalization(_Stashing):
             y = y * scale if b is None else torch.addcmul(b, y, scale)
         if self.outputs == 1:
             return y
-        mean, var = _moments(at_least_float32(stashed), axes)
+        mean, var = moments(at_least_float32(stashed), axes)
         dtype = torch_dtype(self.stash_type)
         return (y, mean.to(dtype), torch.rsqrt(var + self.epsilon).to(dtype))[: self.outputs]
 
@@ -142,9 +146,8 @@ class SimplifiedLayerNormalization(RMSNormalization):
         y = super().forward(x, scale)
         if self.outputs == 1:
             return y
-        squares = at_least_float32(self.stashed(x)).square()
-        mean = squares.mean(_trailing_axes(x, self.axis), keepdim=True)
-        return y, torch.rsqrt(mean + self.epsilon).to(torch_dtype(self.stash_type))
+        inverse = inverse_rms(self.stashed(x), _trailing_axes(x, self.axis), self.epsilon)
+        return y, inverse.to(torch_dtype(self.stash_type))
 
 
 @op
@@ -172,7 +175,7 @@ class MeanVarianceNormalization(Op):
 
     def forward(self, x: Tensor) -> Tensor:
         wide = at_least_float32(x)
-        mean, var = _moments(wide, self.axes or tuple(range(x.ndim)))
+        mean, var = moments(wide, self.axes or tuple(range(x.ndim)))
         return ((wide - mean) / (var.sqrt() + self.epsilon)).to(x.dtype)
 
 

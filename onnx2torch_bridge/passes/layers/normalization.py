@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ...ops.dtypes import FLOAT
-from ..editing import STOCK, Constant, Rewrite, attribute, element_type, rank
+from ..editing import STOCK, Constant, Rewrite, attribute, element_type, rank, source_op_type
 from ..opsets.normalization import reshape_like
 from ..wrappers import given_inputs
 from .recognition import is_weight, layer_rule
@@ -52,7 +52,8 @@ def _norm_of_last_axes(node: ir.Node) -> None:
         return
     if node.op_type == "LayerNormalization":
         _replace(node, "LayerNorm", normalized_shape=shape, bias=len(given_inputs(node)) > 2)
-    elif element_type(x) or element_type(node.inputs[1]) == FLOAT:
+    # A file's own node may change the type, which the layer does not.
+    elif element_type(x) or source_op_type(node) != node.op_type:
         _replace(node, "RMSNorm", normalized_shape=shape)
 
 

@@ -1,8 +1,9 @@
-"""BatchNormalization's older ways to choose its mode, and GroupNormalization's scale per group."""
+"""The normalisations' older meanings, and onnxruntime's fused ones as the standard's."""
 
 import onnx_ir as ir
 
-from ..editing import Constant, Rewrite, attribute, rank
+from ...ops.base import MICROSOFT
+from ..editing import Constant, Rewrite, attribute, input_at, rank
 from .upgrade import adapter
 
 
@@ -56,6 +57,33 @@ def _make_each_group_a_channel(node: ir.Node) -> None:
     epsilon = attribute(node, "epsilon")
     y = rewrite.add(node.op_type, grouped, scale, bias, num_groups=groups, epsilon=epsilon)
     rewrite.replace(reshape_like(rewrite, y, x))
+
+
+@adapter("SkipLayerNormalization", "SkipSimplifiedLayerNormalization", before=2, domain=MICROSOFT)
+def _part_the_sum_from_the_norm(node: ir.Node) -> None:
+    """So that the norm can become a stock layer, and the bias join the product before it."""
+    is_rms = "Simplified" in node.op_type
+    bias_index = 3 if is_rms else 4
+    x, skip, gamma = (input_at(node, index) for index in range(3))
+    is_usual = (
+        None not in (x, skip, gamma)
+        and len(node.inputs) <= bias_index + 1
+        and len(node.outputs) <= 4
+        and set(node.attributes) <= {"epsilon"}
+    )
+    if not is_usual or any(statistic.uses() for statistic in node.outputs[1:3]):
+        return
+    rewrite, bias = Rewrite(node), input_at(node, bias_index)
+    total = rewrite.add("Add", x if bias is None else rewrite.add("Add", x, bias), skip)
+    y = rewrite.add(
+        "RMSNormalization" if is_rms else "LayerNormalization",
+        *(total, *node.inputs[2:bias_index]),
+        epsilon=attribute(node, "epsilon", 1e-12),
+    )
+    if len(node.outputs) == 4:
+        total.name = node.outputs[3].name
+        node.outputs[3].replace_all_uses_with(total)
+    rewrite.replace(y)
 
 
 def reshape_like(rewrite: Rewrite, value: ir.Value, like: ir.Value | None) -> ir.Value:
