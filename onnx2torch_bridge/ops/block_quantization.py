@@ -19,7 +19,10 @@ _DECODED_AT_ONCE = 1 << 20
 
 @op(domain=MICROSOFT)
 class MatMulNBits(Op):
-    """`accuracy_level` permits a coarser input. This uses the input as it is, at every level."""
+    """`accuracy_level` permits a coarser input, which is used where onnxruntime's CPU kernel does.
+
+    That is level 4, which rounds each block of the input to int8. Set it to 0 for full accuracy.
+    """
 
     K: int
     N: int
@@ -34,6 +37,7 @@ class MatMulNBits(Op):
         check_choice("weight_prepacked", self.weight_prepacked, 0)
         _check_block_size(self.block_size)
         self.blocks = (self.K + self.block_size - 1) // self.block_size
+        self.suits_int8 = self.block_size <= 256 if self.bits > 2 else 32 <= self.block_size <= 128
 
     def forward(
         self,
@@ -47,6 +51,9 @@ class MatMulNBits(Op):
         if b.numel() == 0:  # The projection is left out.
             y = a.new_zeros(*a.shape[:-1], self.N)
             return y if bias is None else y + bias
+        has_float_zeros = zero_points is not None and zero_points.is_floating_point()
+        if self.accuracy_level == 4 and self.suits_int8 and g_idx is None and not has_float_zeros:
+            a = self._rounded_to_int8(a)
         b = b.reshape(self.N, self.blocks, self.block_size * self.bits // 8)
         scales = widened(scales).reshape(self.N, self.blocks, 1)
         zeros = self._zeros(zero_points, scales)
@@ -57,6 +64,15 @@ class MatMulNBits(Op):
         ]
         y = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
         return y if bias is None else y + bias
+
+    def _rounded_to_int8(self, a: Tensor) -> Tensor:
+        """The gradient passes straight through."""
+        padded = functional.pad(widened(a.detach()), (0, -self.K % self.block_size))
+        blocks = torch.unflatten(padded, -1, (self.blocks, self.block_size))
+        peak = blocks.abs().amax(-1, keepdim=True)
+        levels = (blocks * (torch.full_like(peak, 127) / peak)).nan_to_num(0, 0, 0).round()
+        rounded = (levels * (peak / 127)).flatten(-2)[..., : self.K]
+        return rounded.to(a.dtype) + (a - a.detach())
 
     def _zeros(self, zero_points: Tensor | None, scales: Tensor) -> Tensor:
         if zero_points is None:

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from . import dtypes
 from .base import MICROSOFT, Fixed, Op, op
+from .convolution import Grouped
 from .integer_products import by_column, by_row, convolve, matmul
 from .precision import widened
 from .quantization import quantize_dynamically, spread, to_levels
-from .windows import Sliding, check_positive
 
 
 def scaled_matmul(
@@ -122,16 +122,8 @@ class QGemm(Op):
         return _requantize(sums, scale, y_scale, y_zero_point)
 
 
-class _Grouped(Sliding):
-    group: int = 1
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_positive("group", self.group)
-
-
 @op
-class ConvInteger(_Grouped):
+class ConvInteger(Grouped):
     def forward(
         self,
         x: Tensor,
@@ -143,7 +135,7 @@ class ConvInteger(_Grouped):
 
 
 @op
-class QLinearConv(_Grouped):
+class QLinearConv(Grouped):
     def forward(
         self,
         x: Tensor,
