@@ -24,14 +24,16 @@ _ACTIVATIONS: dict[str, tuple[type[Op], tuple[str, ...]]] = {
 }
 
 
-@op
-class Conv(Sliding):
+class Grouped(Sliding):
     group: int = 1
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_positive("group", self.group)
 
+
+@op
+class Conv(Grouped):
     def forward(self, x: Tensor, w: Tensor, b: Tensor | None = None) -> Tensor:
         window = self.window_of(w)
         window.spatial_sizes(x)
@@ -86,20 +88,15 @@ class _Transposed(Sliding):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.declared_transpose = self.declared_window and self.transpose(self.declared_window)
+        window = self.declared_window
+        self.declared_transpose = None if window is None else self.transpose(window)
 
     def transpose(self, window: Window) -> TransposedWindow:
         return TransposedWindow(window, self.output_padding, self.output_shape)
 
 
 @op
-class ConvTranspose(_Transposed):
-    group: int = 1
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_positive("group", self.group)
-
+class ConvTranspose(_Transposed, Grouped):
     def forward(self, x: Tensor, w: Tensor, b: Tensor | None = None) -> Tensor:
         window = self.window_of(w)
         window.spatial_sizes(x)

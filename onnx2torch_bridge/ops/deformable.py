@@ -54,7 +54,7 @@ class DeformConv(Op):
 
         columns = samples.to(x.dtype).reshape(batch, self.group, w.shape[1] * taps, prod(counts))
         filters = w.flatten(1).unflatten(0, (self.group, w.shape[0] // self.group))
-        y = (filters @ columns).reshape(batch, w.shape[0], *counts)
+        y: Tensor = (filters @ columns).reshape(batch, w.shape[0], *counts)
         return y if b is None else y + along(b, 0, window.rank + 1)
 
 

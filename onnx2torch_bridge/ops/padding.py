@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .base import HostInts, Index, Op, check_choice, op
+from .base import HostInts, Op, check_choice, op
 from .elements import ORDINARY, by_proxy
-from .windows import Margins, as_margins, pad_constant, split, torch_pads
+from .elementwise import Scalar
+from .windows import Margins, as_margins, pad_constant, positive_part, split, torch_pads
 
 _TORCH_MODES = {"reflect": "reflect", "edge": "replicate"}
 
@@ -26,7 +27,7 @@ class Pad(Op):
         self,
         data: Tensor,
         pads: HostInts,
-        constant_value: Index | None = None,
+        constant_value: Scalar | None = None,
         axes: HostInts | None = None,
     ) -> Tensor:
         padded_axes = range(data.ndim) if axes is None else axes
@@ -41,7 +42,7 @@ class Pad(Op):
         padded: Tensor = by_proxy(self._pad, data, margins, constant_value, moved=moved)
         return padded
 
-    def _pad(self, data: Tensor, margins: Margins, value: Tensor | int | None) -> Tensor:
+    def _pad(self, data: Tensor, margins: Margins, value: Tensor | float | None) -> Tensor:
         if self.mode == "constant":
             return _fill(data, margins, value)
         return _extend(*_crop(data, margins), self.mode)
@@ -58,8 +59,8 @@ class CenterCropPad(Op):
         changes = []
         for axis, target in zip(axes, shape, strict=True):
             growth = target - input_data.shape[axis]
-            added, _ = split(torch.sym_max(growth, 0), extra_at_end=True)
-            removed, _ = split(torch.sym_max(-growth, 0), extra_at_end=True)
+            added, _ = split(positive_part(growth), extra_at_end=True)
+            removed, _ = split(positive_part(-growth), extra_at_end=True)
             changes.append((added - removed, growth - added + removed))
         margins = _on_all_axes(changes, axes, input_data.ndim)
         if input_data.dtype in ORDINARY:
@@ -77,7 +78,7 @@ def _on_all_axes(margins: Margins, axes: Sequence[int], rank: int) -> Margins:
     return everywhere
 
 
-def _fill(data: Tensor, margins: Margins, value: Tensor | int | None) -> Tensor:
+def _fill(data: Tensor, margins: Margins, value: Tensor | float | None) -> Tensor:
     if isinstance(value, Tensor) and value.numel() > 0:
         inside = _fill(torch.ones_like(data, dtype=torch.bool), margins, None)
         return _fill(data, margins, None).where(inside, value.reshape(()).to(data.dtype))
@@ -128,4 +129,5 @@ def _source(places: Tensor, size: int, mode: str) -> Tensor:
     if mode == "wrap":
         return places % size
     last = size - 1
-    return last - (places % torch.sym_max(2 * last, 1) - last).abs()
+    period = 1 + positive_part(2 * last - 1)
+    return last - (places % period - last).abs()

@@ -1,6 +1,8 @@
 """Pooling, over windows or over whole images, and its inverse."""
 
+from collections.abc import Callable
 from math import inf, prod
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +12,7 @@ from .base import Op, check_choice, op
 from .precision import widened
 from .windows import Ints, Sliding, check_positive
 
-_MAX_POOLS = (F.max_pool1d, F.max_pool2d, F.max_pool3d)
+_MAX_POOLS: tuple[Callable[..., Any], ...] = (F.max_pool1d, F.max_pool2d, F.max_pool3d)
 _AVERAGE_POOLS = (F.avg_pool1d, F.avg_pool2d)
 
 

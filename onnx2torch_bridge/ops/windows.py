@@ -5,7 +5,7 @@ and amounts that depend on a size are worked out without branching on it.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -31,6 +31,11 @@ def torch_pads(margins: Margins) -> list[int]:
 def pad_constant(x: Tensor, margins: Margins, value: float = 0) -> Tensor:
     # Unlike F.pad, this does not take a large integer through a double.
     return torch.constant_pad_nd(x, torch_pads(margins), value)
+
+
+def positive_part(number: int) -> int:
+    """max(number, 0), which leaves a symbolic number symbolic."""
+    return cast(int, torch.sym_max(number, 0))
 
 
 def split(total: int, *, extra_at_end: bool) -> tuple[int, int]:
@@ -98,9 +103,9 @@ class Window:
         margins = []
         for size, extent, stride in zip(sizes, self.extents, self.strides, strict=True):
             total = extent - 1 - (size - 1) % stride
-            begin, end = split(torch.sym_max(total, 0), extra_at_end=self.auto_pad == "SAME_UPPER")
+            begin, end = split(positive_part(total), extra_at_end=self.auto_pad == "SAME_UPPER")
             if self.same_may_crop and stride > extent + 1:
-                begin -= torch.sym_max(-total, 0) // 2
+                begin -= positive_part(-total) // 2
             margins.append((begin, end))
         return margins
 
@@ -112,7 +117,8 @@ class Window:
             last_start = size + begin + end - extent
             if self.ceil_mode:
                 # One more window may overhang, if it starts before the padding at the end.
-                last_start = torch.sym_min(last_start + stride - 1, size + begin - 1)
+                last_start += stride - 1
+                last_start -= positive_part(last_start - (size + begin - 1))
             counts.append(last_start // stride + 1)
         return tuple(counts)
 
@@ -203,7 +209,7 @@ class TransposedWindow:
         else:
             return [(-begin, -end) for begin, end in window.pads]
         upper = window.auto_pad == "SAME_UPPER"
-        begins = [split(torch.sym_max(total, 0), extra_at_end=upper)[0] for total in totals]
+        begins = [split(positive_part(total), extra_at_end=upper)[0] for total in totals]
         return [(-begin, begin - total) for begin, total in zip(begins, totals, strict=True)]
 
     def torch_padding(self) -> tuple[Ints, Ints] | None:

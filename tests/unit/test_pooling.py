@@ -82,7 +82,7 @@ def test_a_window_of_padding_alone_has_no_index():
 @pytest.mark.parametrize("pads", [{}, {"pads": [0, 0]}])
 @pytest.mark.parametrize("dilation", [1, 2])
 def test_what_ceil_mode_adds_is_not_counted_as_padding(pads, dilation):
-    """onnx.reference counts it only when `pads` is absent, though that means pads of 0."""
+    """onnx.reference counts it. But it is no pad, and onnxruntime and torch leave it out."""
     attributes = {"kernel_shape": [3], "strides": [2], "dilations": [dilation], **pads}
     attributes |= {"ceil_mode": 1, "count_include_pad": 1}
     model, feeds = node_model("AveragePool", [np.ones((1, 1, 8), np.float32)], attributes)

@@ -10,6 +10,7 @@ SAME = {"auto_pad": "SAME_LOWER", "strides": (2, 3), "kernel_shape": (3, 2)}
 CEIL = {"pads": (2, 0, 0, 1), "strides": (2, 2), "kernel_shape": (3, 2), "ceil_mode": 1}
 DILATED = CEIL | {"dilations": (1, 2)}
 SOLID = {"kernel_shape": (2, 2, 1), "pads": (1, 1, 0, 1, 1, 0)}
+UNPOOL = placing.MaxUnpool(kernel_shape=(3, 2))
 
 
 def ramp(x, *shape):
@@ -17,7 +18,7 @@ def ramp(x, *shape):
 
 
 def unpool(pool, x):
-    return placing.MaxUnpool(kernel_shape=(3, 2))(*pool(x), tuple(x.shape))
+    return UNPOOL(*pool(x), tuple(x.shape))
 
 
 def deform(conv, x):
