@@ -7,6 +7,7 @@ from .errors import BridgeError as BridgeError
 
 if TYPE_CHECKING:
     from .conversion import convert as convert
+    from .exporting import export as export
     from .inspection import inspect as inspect
     from .lowering.module import ConvertedModule as ConvertedModule
     from .ops.registry import register_op as register_op
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "ConvertedModule": ".lowering.module",
     "convert": ".conversion",
+    "export": ".exporting",
     "inspect": ".inspection",
     "register_op": ".ops.registry",
     "verify": ".validation.verification",

@@ -77,7 +77,7 @@ class ConvertedModule(Subgraph):
         if len(probes) == 1:
             self._cast_to = dtypes.ELEMENT_TYPES[probes.pop()]
             fn = functools.partial(_cast_carefully, fn)
-        super()._apply(fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         return self
 
     def recompile(self) -> PythonCode:

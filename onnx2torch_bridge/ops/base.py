@@ -15,6 +15,8 @@ MICROSOFT = "com.microsoft"
 BRIDGE = "onnx2torch_bridge"
 """The domain of the small steps that stand beside stock layers, or cross to and from the host."""
 
+_LONGEST_SHOWN = 32
+
 
 class Slot(Enum):
     """The form in which `forward` takes an input."""
@@ -88,10 +90,16 @@ class Op(nn.Module):
 
     def extra_repr(self) -> str:
         return ", ".join(
-            f"{name}={value!r}"
+            f"{name}={_shown(value)}"
             for name, value in self.keywords().items()
             if not isinstance(value, nn.Module)
         )
+
+
+def _shown(value: object) -> str:
+    # A forest's attributes have hundreds of thousands of entries.
+    is_long = isinstance(value, tuple) and len(value) > _LONGEST_SHOWN
+    return f"({', '.join(map(repr, value[:4]))}, ...)" if is_long else repr(value)  # type: ignore[index]
 
 
 def _is_default(value: object, default: object) -> bool:

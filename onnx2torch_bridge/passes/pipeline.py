@@ -13,6 +13,7 @@ from .cutting import TypedNames, cut_inputs, cut_outputs, drop_unused_inputs, na
 from .fake_quantization import join_quantization_pairs
 from .folding import fold_constants
 from .fusions.fuse import fuse
+from .gradients import attach_gradient_bodies
 from .inference import infer_types
 from .inlining import inline_functions
 from .interface import corrected_signature, declared_signature, keep_weights_out_of_inputs
@@ -26,6 +27,7 @@ def expose(model: ir.Model, inputs: Sequence[str] = (), outputs: Sequence[str] =
     """Leaves just the nodes that the outputs need. Works whatever their operators are."""
     inline_functions(model)
     keep_weights_out_of_inputs(model.graph)
+    attach_gradient_bodies(model.graph)
     if inputs:
         cut_inputs(model.graph, _types_of(model, inputs))
     if outputs:

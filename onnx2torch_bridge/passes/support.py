@@ -10,6 +10,7 @@ from ..ops.base import BRIDGE
 from ..ops.registry import find
 from ..reading.tensors import checked_shape
 from .editing import is_custom, label, walk
+from .gradients import has_gradient_body
 from .opsets.upgrade import has_adapter
 from .schemas import NEWEST_OPSETS, REQUIRED, attribute_types, newest_schema, schema_at
 from .tidying import is_result
@@ -39,7 +40,7 @@ def unsupported_operators(graph: ir.Graph) -> list[UnsupportedOperator]:
 
 def _is_supported(node: ir.Node) -> bool:
     if node.domain == BRIDGE:
-        return is_result(node)
+        return is_result(node) or has_gradient_body(node)
     return is_known_operator(node.domain, node.op_type)
 
 

@@ -45,6 +45,22 @@ def make_readable(
     return model
 
 
+def restore_maps(model: onnx.ModelProto) -> None:
+    """Turns the opaque types that stand for maps back into maps."""
+    for value in (*model.graph.input, *model.graph.output):
+        kind = _innermost(value.type)
+        if kind.opaque_type.domain == MAP_DOMAIN:
+            key, element = map(int, kind.opaque_type.name.split(","))
+            kind.map_type.key_type = key
+            kind.map_type.value_type.tensor_type.elem_type = element
+
+
+def _innermost(kind: onnx.TypeProto) -> onnx.TypeProto:
+    while (form := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        kind = getattr(kind, form).elem_type
+    return kind
+
+
 def _in_graph(graph: onnx.GraphProto, depth: int) -> Iterator[_Unreadable]:
     check_depth(depth)
     yield from _in_types((*graph.input, *graph.output, *graph.value_info))
@@ -55,10 +71,7 @@ def _in_graph(graph: onnx.GraphProto, depth: int) -> Iterator[_Unreadable]:
 
 def _in_types(values: Iterable[onnx.ValueInfoProto]) -> Iterator[_Unreadable]:
     for value in values:
-        kind = value.type
-        while (form := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
-            kind = getattr(kind, form).elem_type
-        if form == "map_type":
+        if (kind := _innermost(value.type)).HasField("map_type"):
             yield kind
 
 

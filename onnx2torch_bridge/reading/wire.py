@@ -44,8 +44,7 @@ def _strip(
     for number, key_start, body_start, body_end in _byte_fields(content, start, end):
         if body_end - body_start >= _LARGE and (child := _CHILDREN[kind].get(number)):
             body = _strip(content, body_start, body_end, child, location, depth + 1)
-            key = _encode(number << 3 | _BYTES)
-            parts += [content[copied:key_start], key, _encode(len(body)), body]
+            parts += [content[copied:key_start], field_header(number, len(body)), body]
             copied = body_end
     return b"".join([*parts, content[copied:end]])
 
@@ -101,6 +100,11 @@ def _decode(content: memoryview, position: int, end: int) -> tuple[int, int]:
             return value, position
         shift += 7
     raise ValueError("malformed varint")
+
+
+def field_header(number: int, length: int) -> bytes:
+    """What stands before the body of a length-prefixed field."""
+    return _encode(number << 3 | _BYTES) + _encode(length)
 
 
 def _encode(value: int) -> bytes:

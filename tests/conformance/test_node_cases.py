@@ -1,35 +1,16 @@
-"""The standard's own cases, generated and judged by onnx.backend.test."""
-
-import tomllib
-import warnings
-from pathlib import Path
+"""The standard's node cases and simple models, through the backend."""
 
 import pytest
-from onnx.backend.test import BackendTest
 
 from onnx2torch_bridge import backend
+from tests.conformance.suite import EXPECTED_FAILURES, cases, parameters
 
-EXPECTED_FAILURES = tomllib.loads((Path(__file__).parent / "expected_failures.toml").read_text())
-
-with warnings.catch_warnings(action="ignore"):
-    _suites = BackendTest(backend, __name__).test_cases
-
-CASES = {
-    name.removesuffix("_cpu"): suite(name)
-    for suite in (_suites["OnnxBackendNodeModelTest"], _suites["OnnxBackendSimpleModelTest"])
-    for name in dir(suite)
-    if name.startswith("test_") and name.endswith("_cpu")
-}
+CASES = cases(backend, "OnnxBackendNodeModelTest", "OnnxBackendSimpleModelTest")
 
 
-def _parameter(name):
-    reason = EXPECTED_FAILURES.get(name)
-    return pytest.param(name, marks=[pytest.mark.xfail(reason=reason)] if reason else [])
-
-
-@pytest.mark.parametrize("name", [_parameter(name) for name in CASES])
+@pytest.mark.parametrize("name", parameters(CASES))
 def test_case(name):
-    getattr(CASES[name], f"{name}_cpu")()
+    CASES[name]()
 
 
 def test_every_expected_failure_names_a_case():

@@ -10,7 +10,7 @@ import pytest
 PACKAGE = Path(__file__).parents[2] / "onnx2torch_bridge"
 ORDER = [
     *("errors", "compare", "ops", "reading", "passes", "lowering", "conversion", "inspection"),
-    *("tuning", "writing", "validation", "backend", "cli", "__main__"),
+    *("tuning", "writing", "validation", "exporting", "backend", "cli", "__main__"),
 ]
 FILES = sorted(set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"})
 

@@ -68,7 +68,7 @@ def _upgrade(node: ir.Node, opset: int) -> None:
     if old is not None:
         # A hint about memory reuse at opset 1, with no effect on results.
         node.attributes.pop("consumed_inputs", None)
-        for name, value in _changed_defaults(old).items():
+        for name, value in changed_defaults(old).items():
             if name not in node.attributes:
                 set_attribute(node, name, value)
     for before, step in _adapters().get((node.domain, node.op_type), ()):
@@ -81,7 +81,7 @@ def _upgrade(node: ir.Node, opset: int) -> None:
 
 
 @cache
-def _changed_defaults(old: OpSchema) -> dict[str, Any]:
+def changed_defaults(old: OpSchema) -> dict[str, Any]:
     new = newest_schema(old.domain, old.name)
     assert new is not None
     return {

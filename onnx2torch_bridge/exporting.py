@@ -1,0 +1,85 @@
+"""export(): from a module back to ONNX."""
+
+import os
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, overload
+
+import onnx
+import onnx_ir as ir
+from torch import nn
+
+from .conversion import converting
+from .errors import ExportError
+from .lowering.module import ConvertedModule
+from .validation.exported import check_export
+from .writing.emitter import NeedsTracing
+from .writing.files import save, to_proto
+from .writing.models import write_model
+from .writing.tracing import DynamicAxes, trace_model
+
+
+@overload
+def export(model: nn.Module, path: None = None, **options: Any) -> onnx.ModelProto: ...
+@overload
+def export(model: nn.Module, path: str | os.PathLike[str], **options: Any) -> None: ...
+def export(  # type: ignore[misc]
+    model: nn.Module,
+    path: str | os.PathLike[str] | None = None,
+    *,
+    args: Any = None,
+    opset: int | None = None,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    dynamic_axes: DynamicAxes | None = None,
+    check: bool = False,
+) -> onnx.ModelProto | None:
+    """Returns the module as an ONNX model for inference, or writes that to `path`.
+
+    A converted module writes itself, with its weights as they are now. Any other module, and a
+    converted one with edits beyond stock layers, is traced by torch.onnx.export, and needs `args`.
+
+    Args:
+        args: Example inputs: a tensor, or a tuple of them.
+        opset: By default the one that a converted model came with, and 11 at the least.
+        input_names, output_names: Names for a traced module's inputs and outputs.
+        dynamic_axes: Names for the sizes that may vary in a traced module's inputs, as in
+            {"x": {0: "batch"}}.
+        check: Runs the result in onnxruntime, and raises if it does not match the module. The
+            old file then stays.
+    """
+    args = args if args is None or isinstance(args, tuple) else (args,)
+    naming = {
+        "input_names": input_names,
+        "output_names": output_names,
+        "dynamic_axes": dynamic_axes,
+    }
+    written = _write(model, args, opset, naming)
+    checker = partial(check_export, model, args) if check else None
+    if path is not None:
+        save(written, Path(path), checker)
+        return None
+    proto = to_proto(written)
+    if checker is not None:
+        checker(proto)
+    return proto
+
+
+def _write(
+    model: nn.Module, args: tuple[Any, ...] | None, opset: int | None, naming: dict[str, Any]
+) -> ir.Model:
+    reason = f"a {type(model).__name__} is not a converted model"
+    if isinstance(model, ConvertedModule):
+        reason = "input_names, output_names and dynamic_axes apply to tracing"
+        try:
+            if not any(naming.values()):
+                with converting():
+                    return write_model(model, opset)
+        except NeedsTracing as error:
+            reason = str(error)
+    if args is None:
+        raise ExportError(
+            f"The module has to be traced, since {reason}. Pass example inputs as args=."
+        )
+    return trace_model(model, args, opset=opset, **naming)

@@ -1,0 +1,30 @@
+"""The standard's own cases, generated and judged by onnx.backend.test."""
+
+import tomllib
+import warnings
+from pathlib import Path
+
+import pytest
+from onnx.backend.test import BackendTest
+
+EXPECTED_FAILURES = tomllib.loads((Path(__file__).parent / "expected_failures.toml").read_text())
+
+
+def cases(backend, *categories):
+    """By name, a function that runs the case on the CPU and judges the result."""
+    with warnings.catch_warnings(action="ignore"):
+        suites = BackendTest(backend, __name__).test_cases
+    return {
+        name.removesuffix("_cpu"): getattr(suites[category](name), name)
+        for category in categories
+        for name in dir(suites[category])
+        if name.startswith("test_") and name.endswith("_cpu")
+    }
+
+
+def parameters(names):
+    reasons = [EXPECTED_FAILURES.get(name) for name in names]
+    return [
+        pytest.param(name, marks=[pytest.mark.xfail(reason=reason)] if reason else [])
+        for name, reason in zip(names, reasons, strict=True)
+    ]
