@@ -21,17 +21,18 @@ from onnx2torch_bridge.validation.report import Check, Report
 from onnx2torch_bridge.validation.verification import Judge, run_checks, verify, within
 
 from .oracle import Feeds, answers, open_session
+from .recipes import kokoro
 from .recipes.language import next_step
 
 Criterion = Callable[[Path, str], Report]
 """Takes a folder and a device."""
-View = Callable[[str, NDArray[Any]], NDArray[Any]]
-"""What to compare of the named output."""
 
 DECODED_TOKENS = 20
 NUDGED_COPIES = 3
 SLACK = 4
 """In cosine distance, so twice the angle."""
+FARTHEST = 0.1
+"""However unsteady onnxruntime is. An output of all zeros is at 0.5."""
 
 
 def default_tolerance(folder: Path, device: str) -> Report:
@@ -60,7 +61,7 @@ def _decode(run: Callable[[Feeds], dict[str, Any]], feeds: Feeds) -> list[int]:
     return tokens
 
 
-def as_near_as_onnxruntime(folder: Path, device: str, view: View = lambda _, x: x) -> Report:
+def as_near_as_onnxruntime(folder: Path, device: str) -> Report:
     """For files that amplify last-bit differences, so that no two runtimes agree closely.
 
     An output outside the default tolerance passes if its cosine distance from onnxruntime's is at
@@ -74,22 +75,24 @@ def as_near_as_onnxruntime(folder: Path, device: str, view: View = lambda _, x: 
             for data in data_sets:
                 for name, value in answers(session, data.inputs).items():
                     if value.shape == data.outputs[name].shape:
-                        own = distance(view(name, value), view(name, data.outputs[name]))
+                        own = distance(value, data.outputs[name])
                         yardsticks[name] = max(yardsticks[name], own)
-        judge = by_distance(yardsticks, view)
+        judge = by_distance(yardsticks)
         checks = tuple(run_checks(module, layout.data_sets, judge, torch.device(device)))
     return Report(str(folder), f"cosine distance within {SLACK} x onnxruntime's own", checks)
 
 
-def by_distance(yardsticks: dict[str, float], view: View) -> Judge:
+def by_distance(yardsticks: dict[str, float]) -> Judge:
     strictly = within(Tolerance())
 
     def judge(data: DataSet, name: str, actual: Any) -> Check:
         check = strictly(data, name, actual)
         if check.matches or check.largest_error == np.inf:
             return check
-        ours = distance(view(name, actual), view(name, data.outputs[name]))
-        problem = None if ours <= SLACK * yardsticks[name] else "too far from onnxruntime"
+        ours = distance(actual, data.outputs[name])
+        problem = (
+            None if ours <= min(SLACK * yardsticks[name], FARTHEST) else "too far from onnxruntime"
+        )
         note = f"cosine distance {ours:.1e}, onnxruntime's own {yardsticks[name]:.1e}"
         return replace(check, problem=problem, note=note)
 
@@ -125,14 +128,16 @@ def _nudge(model: Path, target: Path, random: np.random.Generator) -> None:
     onnx.save(proto, target)
 
 
-def as_near_in_sound(folder: Path, device: str) -> Report:
-    """Kokoro's vocoder takes the phase of near-silent frequencies, which rounding decides. So its
-    waveform is compared by magnitude spectrogram, which ignores phase."""
-
-    def view(name: str, value: NDArray[Any]) -> NDArray[Any]:
-        if name != "waveform":
-            return value
-        frames = np.lib.stride_tricks.sliding_window_view(value.ravel(), 1024)[::256]
-        return np.abs(np.fft.rfft(frames * np.hanning(1024)))
-
-    return as_near_as_onnxruntime(folder, device, view)
+def kokoro_in_parts(name: str, criterion: Criterion, folder: Path, device: str) -> Report:
+    """The cut file by the criterion. Of the whole one, only that it gives finite sound, and as
+    much of it as onnxruntime does."""
+    report = criterion(folder, device)
+    (actual,) = backend.run_model(kokoro.published(name), kokoro.inputs(), device)
+    expected = answers(open_session(kokoro.published(name)), kokoro.inputs())["waveform"]
+    problem = None
+    if actual.shape != expected.shape:
+        problem = f"{actual.size} samples, expected {expected.size}"
+    elif not np.isfinite(actual).all():
+        problem = "not finite"
+    check = Check("uncut file", "waveform", None, problem, "uncut, only length and finiteness")
+    return replace(report, checks=(*report.checks, check))

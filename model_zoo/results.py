@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass
 from typing import Literal
 
+from onnx2torch_bridge.errors import brief
 from onnx2torch_bridge.validation.report import Report, error_text
 
 from .case import Case
@@ -32,9 +33,7 @@ def run_case(case: Case, store: Store, device: str) -> Result:
     except Unavailable as reason:
         return Result(case.name, "not run", str(reason))
     except Exception as error:  # One broken model must not hide the others' results.
-        return Result(
-            case.name, "FAILED", f"{type(error).__name__}: {' '.join(str(error).split())}"
-        )
+        return Result(case.name, "FAILED", f"{type(error).__name__}: {brief(error)}")
     status: Literal["passed", "FAILED"] = "passed" if report.matches else "FAILED"
     seconds = time.perf_counter() - start
     return Result(case.name, status, _detail(report), report.largest_error, seconds)

@@ -19,13 +19,13 @@ from .catalogue import Archive, archives
 from .criteria import (
     Criterion,
     as_near_as_onnxruntime,
-    as_near_in_sound,
     default_tolerance,
+    kokoro_in_parts,
     same_tokens,
 )
 from .downloads import Store, Unavailable
 from .oracle import Feeds, record_data_sets
-from .recipes import classical, language, merged, minilm, speech, vision
+from .recipes import classical, kokoro, language, merged, minilm, speech, vision
 
 Recipe = Callable[[Path], list[Feeds]]
 """Writes a model to the path, and returns inputs for it."""
@@ -46,8 +46,16 @@ RECIPES: dict[str, tuple[Recipe, Criterion, str]] = {
     "merged-decoder": (merged.merged_decoder, same_tokens, "text decoder"),
     "whisper-encoder": (speech.whisper_encoder, default_tolerance, "speech"),
     "piper": (speech.piper, default_tolerance, "speech"),
-    "kokoro": (speech.kokoro, as_near_in_sound, "speech"),
-    "kokoro-int8": (speech.kokoro_int8, as_near_in_sound, "speech quantised"),
+    "kokoro": (
+        partial(kokoro.cut, kokoro.FLOAT),
+        partial(kokoro_in_parts, kokoro.FLOAT, default_tolerance),
+        "speech",
+    ),
+    "kokoro-int8": (
+        partial(kokoro.cut, kokoro.INT8),
+        partial(kokoro_in_parts, kokoro.INT8, as_near_as_onnxruntime),
+        "speech quantised",
+    ),
     "forest": (classical.forest, default_tolerance, "scikit-learn"),
     "tfidf": (classical.tfidf, default_tolerance, "scikit-learn"),
 }

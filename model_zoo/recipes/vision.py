@@ -25,7 +25,7 @@ def _quantised_resnet18(model: Path, form: str) -> list[Feeds]:
 
     network = timm.create_model("hf_hub:timm/resnet18.a1_in1k", pretrained=True).eval()
     mean, deviation = (
-        np.float32(network.pretrained_cfg[k])[:, None, None] for k in ("mean", "std")
+        np.array(network.pretrained_cfg[k], np.float32)[:, None, None] for k in ("mean", "std")
     )
     images = (_photographs(224, 224) - mean) / deviation
 

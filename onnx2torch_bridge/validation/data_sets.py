@@ -15,10 +15,12 @@ from numpy.typing import NDArray
 from onnx import numpy_helper
 
 from ..compare import Tolerance, compare
+from ..errors import brief
 from ..reading.signature import Signature, fits
 from ..reading.value_types import MapType, OptionalType, SequenceType, TensorType, ValueType
-from . import layout
+from .archives import check_size
 from .errors import DataSetError
+from .layout import numbered
 
 _PROTOS: dict[type, Any] = {
     TensorType: onnx.TensorProto,
@@ -45,7 +47,7 @@ def read_data_set(path: Path, signature: Signature) -> DataSet:
     try:
         data = _read_npz(path, signature) if path.suffix == ".npz" else _read_pb(path, signature)
     except _UNREADABLE as error:
-        raise DataSetError(f"Cannot read {path.name!r}: {error}") from error
+        raise DataSetError(f"Cannot read {path.name!r}: {brief(error)}") from error
     if not data.outputs:
         raise DataSetError(f"{path.name!r} holds no expected output.")
     return data
@@ -63,7 +65,7 @@ def _bind_files(
     folder: Path, role: str, order: Sequence[str], types: Mapping[str, ValueType]
 ) -> dict[str, Any]:
     values: dict[str, Any] = {}
-    for position, file in layout.numbered(folder, rf"{role}_(\d+)\.pb"):
+    for position, file in numbered(folder, rf"{role}_(\d+)\.pb"):
         content = file.read_bytes()
         named = _by_name(content, types)
         if named is None:
@@ -112,8 +114,7 @@ def _decode(proto: Any) -> Any:
 def _read_npz(file: Path, signature: Signature) -> DataSet:
     """The arrays "inputs" and "outputs" each have one row for each of the model's."""
     with zipfile.ZipFile(file) as members:
-        if sum(member.file_size for member in members.infolist()) > layout.MAX_UNPACKED_BYTES:
-            raise ValueError(f"it unpacks to over {layout.MAX_UNPACKED_BYTES / 2**30:g} GiB.")
+        check_size(sum(member.file_size for member in members.infolist()))
     with np.load(file, allow_pickle=False) as arrays:
         inputs, outputs = list(arrays["inputs"]), list(arrays["outputs"])
     if len(inputs) != len(signature.inputs) or len(outputs) > len(signature.output_names):

@@ -1,18 +1,14 @@
 """Finds the model and its data sets in a folder or archive of the model zoo's layout."""
 
 import re
-import tarfile
 import tempfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
+from .archives import unpack
 from .errors import DataSetError
-
-MAX_UNPACKED_BYTES = 8 * 2**30
-MAX_MEMBERS = 50_000
 
 
 @dataclass(frozen=True)
@@ -27,9 +23,9 @@ def open_layout(path: Path) -> Iterator[Layout]:
     """`path` is a folder, a .tar.gz of one, or a model with its data sets beside it."""
     if not path.exists():
         raise DataSetError(f"{str(path)!r} does not exist.")
-    if path.is_file() and path.name.lower().endswith((".tar.gz", ".tgz", ".tar")):
+    if path.is_file() and path.name.lower().endswith((".tar.gz", ".tgz")):
         with tempfile.TemporaryDirectory(prefix="onnx2torch-bridge-") as scratch:
-            _unpack(path, Path(scratch))
+            unpack(path, Path(scratch))
             yield _search(Path(scratch), path)
     elif path.is_dir():
         yield _search(path, path)
@@ -72,26 +68,3 @@ def _data_sets(folder: Path, shown: Path) -> list[Path]:
             "so there is nothing to compare with."
         )
     return [entry for _, entry in found]
-
-
-def _unpack(archive: Path, target: Path) -> None:
-    total = 0
-    try:
-        with tarfile.open(archive) as members:
-            for count, member in enumerate(members, 1):
-                total += member.size
-                if total > MAX_UNPACKED_BYTES or count > MAX_MEMBERS:
-                    raise DataSetError(
-                        f"{str(archive)!r} unpacks to over {MAX_UNPACKED_BYTES / 2**30:g} GiB or "
-                        f"{MAX_MEMBERS} files. If you trust it, unpack it and verify the folder."
-                    )
-                name = PureWindowsPath(member.name)  # Splits at both kinds of slash.
-                if name.anchor or ".." in name.parts or not (member.isfile() or member.isdir()):
-                    raise DataSetError(
-                        f"{str(archive)!r} holds {member.name!r}, which is not a plain file or "
-                        "folder inside the archive."
-                    )
-                members.extract(member, target, filter="data")
-    except (tarfile.TarError, zlib.error, EOFError, OSError, ValueError) as error:
-        reason = str(error).partition("\n")[0].rstrip(":")
-        raise DataSetError(f"Cannot unpack {str(archive)!r}: {reason}.") from error

@@ -11,7 +11,7 @@ import torch
 
 from ..compare import Tolerance, compare
 from ..conversion import convert
-from ..errors import InputError
+from ..errors import InputError, brief
 from ..lowering.module import ConvertedModule
 from ..reading.arrays import run_on_arrays
 from .data_sets import DataSet, read_data_set
@@ -87,8 +87,7 @@ def usable_device(name: torch.device | str) -> torch.device:
         device = torch.device(name)
         torch.zeros(1, device=device).cpu()
     except (RuntimeError, AssertionError, ImportError) as error:
-        reason = str(error).partition("\n")[0]
-        raise InputError(f"Cannot run on the device {str(name)!r}: {reason}") from error
+        raise InputError(f"Cannot run on the device {str(name)!r}: {brief(error)}") from error
     return device
 
 

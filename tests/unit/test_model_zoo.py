@@ -188,9 +188,7 @@ def test_light_models_notice_their_input_and_a_wrong_padding(tmp_path, name):
 
 def test_the_distance_criterion_allows_rounding_noise_and_nothing_else():
     expected, noise = floats(1000), floats(1000, seed=1) / 100
-    judge = criteria.by_distance(
-        {"y": criteria.distance(expected + noise, expected)}, lambda _, x: x
-    )
+    judge = criteria.by_distance({"y": criteria.distance(expected + noise, expected)})
 
     def passes(actual):
         return judge(DataSet("set", {}, {"y": expected}), "y", actual).matches
@@ -200,3 +198,5 @@ def test_the_distance_criterion_allows_rounding_noise_and_nothing_else():
     assert not passes(expected * 1.1)
     assert not passes(expected[:-1])
     assert not passes(expected * np.nan)
+    judge = criteria.by_distance({"y": 1.0})
+    assert not passes(expected * 0)

@@ -8,7 +8,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from onnx2torch_bridge import BridgeError
-from onnx2torch_bridge.validation import layout
+from onnx2torch_bridge.validation import archives
 from onnx2torch_bridge.validation.verification import verify
 from tests.data_sets import A, B, pack, subtraction, write_data_set
 from tests.helpers import make_model
@@ -209,22 +209,29 @@ def test_archives_unpack_only_plain_files_inside_their_folder(tmp_path, monkeypa
 
 @pytest.mark.parametrize("limit", ["MAX_UNPACKED_BYTES", "MAX_MEMBERS"])
 def test_archives_have_size_limits(tmp_path, monkeypatch, limit):
-    monkeypatch.setattr(layout, limit, 3)
+    monkeypatch.setattr(archives, limit, 3)
     with pytest.raises(BridgeError, match="unpacks to over"):
         verify(pack(subtraction(tmp_path / "net"), tmp_path / "net.tar.gz"))
 
 
 def test_npz_sets_have_the_size_limit_too(negation, monkeypatch):
-    monkeypatch.setattr(layout, "MAX_UNPACKED_BYTES", 100)
+    monkeypatch.setattr(archives, "MAX_UNPACKED_BYTES", 100)
     np.savez_compressed(negation / "test_data_0.npz", inputs=[A], outputs=[-A])
     with pytest.raises(BridgeError, match="unpacks to over"):
         verify(negation)
 
 
-@pytest.mark.parametrize("kept", [0, 0.1, 0.5, 0.8])
+@pytest.mark.parametrize("kept", [0, 0.1, 0.5, 0.8, 0.99])
 def test_a_truncated_archive_is_an_error(tmp_path, kept):
     archive = pack(subtraction(tmp_path / "net"), tmp_path / "net.tar.gz")
     content = archive.read_bytes()
     archive.write_bytes(content[: int(kept * len(content))])
     with pytest.raises(BridgeError, match="Cannot unpack"):
         verify(archive)
+
+
+def test_a_huge_header_is_not_read_into_memory(tmp_path):
+    with tarfile.open(tmp_path / "bad.tar.gz", "w:gz", pax_headers={"comment": "a" * 2**21}):
+        pass
+    with pytest.raises(BridgeError, match="Cannot unpack"):
+        verify(tmp_path / "bad.tar.gz")
