@@ -1,9 +1,7 @@
-"""What Resize and GridSample share: the cubic filter, and element types that torch lacks."""
+"""What Resize and GridSample share: the cubic filter, and the types to blend in."""
 
 import torch
 from torch import Tensor
-
-_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 def cubic_weight(distance: Tensor, a: float) -> Tensor:
@@ -11,16 +9,6 @@ def cubic_weight(distance: Tensor, a: float) -> Tensor:
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
     far = a * (distance - 1) * (distance - 2) ** 2
     return torch.where(distance <= 1, near, torch.where(distance < 2, far, 0))
-
-
-def movable(x: Tensor) -> Tensor:
-    """The same bits, in a type that torch can index and select from."""
-    return x.view(_SIGNED[x.dtype]) if x.dtype in _SIGNED else x
-
-
-def restored(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Undoes `movable`."""
-    return x if x.dtype == dtype else x.view(dtype)
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from .base import HostFloats, HostInts, Op, check_choice, op
 from .host import float32
-from .interpolation import cubic_weight, movable, narrowed, restored, working_dtype
+from .interpolation import cubic_weight, narrowed, working_dtype
+from .unsigned import from_bits, to_bits
 
 _CENTRED = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
 _CROP = "tf_crop_and_resize"
@@ -198,7 +199,7 @@ class Resize(Op):
         picks = self.mode == "nearest"
         if X.dtype == torch.bool and not picks:
             raise ValueError("booleans can only be resized with mode 'nearest'")
-        y = movable(X) if picks else X.to(working_dtype(X.dtype))
+        y = to_bits(X) if picks else X.to(working_dtype(X.dtype))
         precision = torch.float32 if picks else y.real.dtype
         outside = None
         for axis in reversed(axes):
@@ -211,7 +212,7 @@ class Resize(Op):
                 beyond = _along((positions < 0) | (positions > axis.old - 1), axis, X.ndim)
                 outside = beyond if outside is None else outside | beyond
         if picks:
-            y = restored(y, X.dtype)
+            y = from_bits(y, X.dtype)
         else:
             is_integer = not (X.is_floating_point() or X.is_complex())
             rounds = is_integer and (self.antialias or self.mode == "cubic")
@@ -219,8 +220,8 @@ class Resize(Op):
         if outside is None:
             return y
         value = torch.full((), self.extrapolation_value, dtype=torch.float64, device=X.device)
-        filler = movable(narrowed(value, X.dtype))
-        return restored(torch.where(outside, filler, movable(y)), X.dtype)
+        filler = to_bits(narrowed(value, X.dtype))
+        return from_bits(torch.where(outside, filler, to_bits(y)), X.dtype)
 
     def _pick_strings(self, X: Any, axes: list[_Axis]) -> Any:
         if self.mode != "nearest" or self.coordinate_transformation_mode == _CROP:
@@ -258,12 +259,11 @@ class Resize(Op):
         return scale, centres - 0.5
 
     def _nearest(self, axis: _Axis, positions: Tensor) -> Tensor:
-        if self.nearest_mode == "round_prefer_floor":
-            whole = (positions - 0.5).ceil()
-        elif self.nearest_mode == "round_prefer_ceil":
-            whole = (positions + 0.5).floor()
-        else:
-            whole = positions.floor() if self.nearest_mode == "floor" else positions.ceil()
+        whole = positions.ceil() if self.nearest_mode == "ceil" else positions.floor()
+        if self.nearest_mode in _ROUNDINGS:
+            # As in onnxruntime, a half that float32 misses by a hair is still a tie.
+            slack = 1e-6 if self.nearest_mode == "round_prefer_floor" else -1e-6
+            whole = whole + (positions - whole - 0.5 > slack)
         return whole.long().clamp(0, axis.old - 1)
 
     def _blend(self, x: Tensor, axis: _Axis, scale: Tensor, positions: Tensor) -> Tensor:

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .base import HostInts, Op, check_choice, op
-from .interpolation import cubic_weight, movable, narrowed, restored, working_dtype
+from .interpolation import cubic_weight, narrowed, working_dtype
+from .unsigned import from_bits, to_bits
 
 _TORCH_MODES = {"linear": "bilinear", "nearest": "nearest", "cubic": "bicubic"}
 
@@ -47,7 +48,7 @@ class GridSample(Op):
 
     def _sample(self, X: Tensor, grid: Tensor) -> Tensor:
         picks = self.mode == "nearest"
-        source = (movable(X) if picks else X.to(working_dtype(X.dtype))).flatten(2)
+        source = (to_bits(X) if picks else X.to(working_dtype(X.dtype))).flatten(2)
         precision = working_dtype(grid.dtype) if picks else source.real.dtype
         points = grid.to(precision).flatten(1, -2)[:, None].unbind(3)[::-1]
         taps = [self._taps(x, size) for x, size in zip(points, X.shape[2:], strict=True)]
@@ -62,7 +63,7 @@ class GridSample(Op):
                 total = torch.where(weight == 0, values.new_zeros(()), values)
             else:
                 total = total + values * weight
-        sampled = restored(total, X.dtype) if picks else narrowed(total, X.dtype)
+        sampled = from_bits(total, X.dtype) if picks else narrowed(total, X.dtype)
         return torch.unflatten(sampled, 2, grid.shape[1:-1])
 
     def _taps(self, x: Tensor, size: int) -> list[tuple[Tensor, Tensor]]:
@@ -105,7 +106,7 @@ class AffineGrid(Op):
         *columns, grid = matrices.reshape(theta.shape[0], *[1] * rank, rank, rank + 1).unbind(-1)
         for axis, length in enumerate(size[2:]):
             x = torch.arange(length, dtype=matrices.dtype, device=theta.device)
-            gaps: int = torch.sym_max(length - 1, 1)
+            gaps: Any = torch.sym_max(length - 1, 1)
             x = 2 * x / gaps if self.align_corners else (2 * x + 1) / length
             grid = grid + (x - 1).view(length, *[1] * (rank - axis)) * columns[rank - 1 - axis]
         return grid.to(theta.dtype)

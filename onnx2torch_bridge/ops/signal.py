@@ -62,7 +62,9 @@ class STFT(Op):
         frame_length: HostInt | None = None,
     ) -> Tensor:
         # torch's exporter leaves out the last axis of a real signal.
-        x = _numbers(signal.unsqueeze(2) if signal.ndim == 2 else signal)
+        parts = signal.unsqueeze(2) if signal.ndim == 2 else signal
+        # float32 rounds a steady frame's faint bins to 0, and vocoders divide by them for a phase.
+        x = _numbers(parts.double())
         if frame_length is None:
             frame_length = x.shape[1] if window is None else window.shape[0]
         frames = x.unfold(1, frame_length, frame_step)

@@ -1,4 +1,7 @@
+from itertools import product
+
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 
@@ -209,3 +212,16 @@ def test_float32_sizes_compile_whole(arguments):
     )
     x = torch.from_numpy(floats(2, 3, 10, 7))
     torch.testing.assert_close(compiled(x), resize(x, None, *arguments))
+
+
+@pytest.mark.parametrize("rounding", ROUNDINGS)
+@pytest.mark.parametrize("transform", ["half_pixel", "asymmetric", "align_corners"])
+def test_ties_break_as_in_onnxruntime(transform, rounding):
+    attributes = {TRANSFORM: transform, "nearest_mode": rounding}
+    model, _ = node_model("Resize", [floats(1), None, None, ints(1)], attributes)
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "old"
+    session, resize = onnxruntime.InferenceSession(model.SerializeToString()), Resize(**attributes)
+    for old, new in product(range(2, 31, 2), range(1, 31)):
+        x = torch.arange(float(old))
+        (expected,) = session.run(None, {"in0": x.numpy(), "in3": ints(new)})
+        assert resize(x, None, None, (new,)).tolist() == expected.tolist()

@@ -103,3 +103,11 @@ def draw_mel(seed):
 @pytest.mark.parametrize("seed", range(20))
 def test_mel_weight_matrix(seed):
     assert_matches_onnxruntime(*draw_mel(seed))
+
+
+def test_stft_keeps_the_faint_bins_of_a_steady_signal():
+    window = np.hanning(21)[:20].astype(np.float32)
+    inputs = [np.full((1, 20, 1), 0.0123, np.float32), np.int64(5), window]
+    (spectra,) = run_bridge(*node_model("STFT", inputs))
+    expected = np.abs(np.fft.rfft(inputs[0].ravel() * window.astype(np.float64)))
+    np.testing.assert_allclose(np.linalg.norm(spectra[0, 0], axis=1), expected, rtol=1e-4)
