@@ -17,7 +17,7 @@ class Stage(IntEnum):
 
 
 def split_heads(x: Tensor, heads: int) -> Tensor:
-    return x.unflatten(2, (heads, x.shape[2] // heads)).transpose(1, 2)
+    return torch.unflatten(x, 2, (heads, x.shape[2] // heads)).transpose(1, 2)
 
 
 def merge_heads(x: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ from .attending import (
 )
 from .base import Op, check_choice, op
 from .dtypes import DOUBLE, FLOAT, STANDARD_FLOATS, torch_dtype
-from .normalization import at_least_float32
+from .precision import widened
 
 
 @op
@@ -128,7 +128,7 @@ class FlexAttention(Op):
     def forward(self, q: Tensor, k: Tensor, v: Tensor, *captured: Any) -> Tensor:
         if self.is_plain:
             return attend(q, k, v, None, self.scale)
-        widen = Tensor.double if self.softmax_precision == DOUBLE else at_least_float32
+        widen = Tensor.double if self.softmax_precision == DOUBLE else widened
         scores = scaled_scores(widen(q), widen(k), self.scale)
         if self.softmax_precision:
             scores = scores.to(torch_dtype(self.softmax_precision))

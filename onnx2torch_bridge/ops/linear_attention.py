@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .attending import merge_heads, repeat_heads, split_heads
 from .base import Op, check_choice, op
-from .normalization import at_least_float32
+from .precision import widened
 
 _LONGEST_CHUNK = 64
 """Memory grows with the square of a chunk's length."""
@@ -45,9 +45,9 @@ class LinearAttention(Op):
                 verb = "needs" if given is None else "takes no"
                 raise ValueError(f"the update rule {self.update_rule!r} {verb} {name}")
         heads = self.v_num_heads or self.kv_num_heads
-        q = repeat_heads(split_heads(at_least_float32(query), self.q_num_heads), heads)
-        k = repeat_heads(split_heads(at_least_float32(key), self.kv_num_heads), heads)
-        v = split_heads(at_least_float32(value), heads)
+        q = repeat_heads(split_heads(widened(query), self.q_num_heads), heads)
+        k = repeat_heads(split_heads(widened(key), self.kv_num_heads), heads)
+        v = split_heads(widened(value), heads)
         logs = torch.zeros_like(v[..., :1]) if decay is None else split_heads(decay.to(v), heads)
         rates = None if beta is None else beta.to(v).transpose(1, 2).unsqueeze(3)
         if past_state is None:

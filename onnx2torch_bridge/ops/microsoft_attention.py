@@ -86,7 +86,16 @@ class MicrosoftAttention(_Padded):
         attention_bias: Tensor | None = None,
     ) -> Tensor | tuple[Tensor, ...]:
         projected = functional.linear(input, weights.t(), bias)
-        sizes = self.qkv_hidden_sizes or (weights.shape[1] // 3,) * 3
+        return self.attend_to(projected, mask_index, past, attention_bias)
+
+    def attend_to(
+        self,
+        projected: Tensor,
+        mask_index: Tensor | None,
+        past: Tensor | None,
+        attention_bias: Tensor | None = None,
+    ) -> Tensor | tuple[Tensor, ...]:
+        sizes = self.qkv_hidden_sizes or (projected.shape[2] // 3,) * 3
         q, k, v = (split_heads(x, self.num_heads) for x in projected.split_with_sizes(sizes, 2))
         if past is not None:
             k, v = appended(past[0], k), appended(past[1], v)

@@ -5,12 +5,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from .base import MICROSOFT, Op, check_choice, op
-from .normalization import (
-    SimplifiedLayerNormalization,
-    at_least_float32,
-    inverse_rms,
-    moments,
-)
+from .normalization import SimplifiedLayerNormalization, inverse_rms, moments
+from .precision import widened
 
 
 @op(domain=MICROSOFT, name="SimplifiedLayerNormalization")
@@ -43,7 +39,7 @@ class SkipLayerNormalization(_Skip):
         y = functional.layer_norm(total, total.shape[-1:], gamma, beta, self.epsilon)
         if self.outputs == 1:
             return y
-        mean, var = moments(at_least_float32(total), (-1,))
+        mean, var = moments(widened(total), (-1,))
         return (y, mean.float(), torch.rsqrt(var + self.epsilon).float(), total)[: self.outputs]
 
 

@@ -6,10 +6,7 @@ from torch.nn import functional
 
 from .base import Fixed, Op, check_choice, op
 from .dtypes import FLOAT, STANDARD_FLOATS, torch_dtype
-
-
-def at_least_float32(x: Tensor) -> Tensor:
-    return x if x.dtype == torch.float64 else x.float()
+from .precision import widened
 
 
 def moments(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
@@ -19,7 +16,7 @@ def moments(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
 
 
 def inverse_rms(x: Tensor, axes: tuple[int, ...], epsilon: float) -> Tensor:
-    return torch.rsqrt(at_least_float32(x).square().mean(axes, keepdim=True) + epsilon)
+    return torch.rsqrt(widened(x).square().mean(axes, keepdim=True) + epsilon)
 
 
 def _per_channel(values: Tensor, x: Tensor) -> Tensor:
@@ -42,7 +39,7 @@ class BatchNormalization(Op):
     def forward(
         self, x: Tensor, scale: Tensor, b: Tensor, input_mean: Fixed, input_var: Fixed
     ) -> Tensor | tuple[Tensor, ...]:
-        wide = at_least_float32(x)
+        wide = widened(x)
         if self.training_mode:
             mean, var = moments(wide, (0, *range(2, x.ndim)))
         else:
@@ -117,7 +114,7 @@ class LayerNormalization(_Stashing):
             y = y * scale if b is None else torch.addcmul(b, y, scale)
         if self.outputs == 1:
             return y
-        mean, var = moments(at_least_float32(stashed), axes)
+        mean, var = moments(widened(stashed), axes)
         dtype = torch_dtype(self.stash_type)
         return (y, mean.to(dtype), torch.rsqrt(var + self.epsilon).to(dtype))[: self.outputs]
 
@@ -132,7 +129,7 @@ class RMSNormalization(_Stashing):
         shape, stashed = x.shape[_trailing_axes(x, self.axis)[0] :], self.stashed(x)
         if stashed.dtype == scale.dtype and scale.shape == shape:
             return functional.rms_norm(stashed, shape, scale, self.epsilon)
-        y = functional.rms_norm(at_least_float32(stashed), shape, eps=self.epsilon)
+        y = functional.rms_norm(widened(stashed), shape, eps=self.epsilon)
         return y.to(scale.dtype) * scale
 
 
@@ -161,7 +158,7 @@ class LpNormalization(Op):
         check_choice("p", self.p, 1, 2)
 
     def forward(self, input: Tensor) -> Tensor:
-        wide = at_least_float32(input)
+        wide = widened(input)
         norm: Tensor = torch.linalg.vector_norm(wide, self.p, self.axis, keepdim=True)
         return (wide / norm.masked_fill(norm == 0, 1)).to(input.dtype)
 
@@ -174,7 +171,7 @@ class MeanVarianceNormalization(Op):
     epsilon: float = 1e-9
 
     def forward(self, x: Tensor) -> Tensor:
-        wide = at_least_float32(x)
+        wide = widened(x)
         mean, var = moments(wide, self.axes or tuple(range(x.ndim)))
         return ((wide - mean) / (var.sqrt() + self.epsilon)).to(x.dtype)
 
@@ -193,7 +190,7 @@ class LRN(Op):
             raise ValueError(f"size is {self.size}, but must be positive")
 
     def forward(self, x: Tensor) -> Tensor:
-        wide = at_least_float32(x)
+        wide = widened(x)
         pads = (0, 0) * (x.ndim - 2) + ((self.size - 1) // 2, self.size // 2)
         sums = functional.pad(wide.square(), pads).unfold(1, self.size, 1).sum(-1)
         return (wide * (sums * (self.alpha / self.size) + self.bias).pow(-self.beta)).to(x.dtype)

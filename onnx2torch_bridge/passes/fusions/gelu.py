@@ -35,6 +35,7 @@ def fuse_gelu(curve: ir.Node) -> None:
     if rank(x) != rank(curve.inputs[0]):
         return
     sign = 1 if argument.get((x,), 0) > 0 else -1  # Both curves are odd; jax writes 1 - erf(-x).
+    wanted: Polynomial
     if curve.op_type == "Erf":
         approximate, wanted = None, {(x,): sign * sqrt(0.5)}
     else:
