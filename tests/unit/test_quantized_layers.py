@@ -204,6 +204,19 @@ class TestQLinearFamily:
     def test_one_input(self, draw, dtype, op_type, attributes):
         check(op_type, draw.tensor(dtype, 2, 6, 8, 5) + draw.output(dtype, 0.02), attributes)
 
+    @pytest.mark.parametrize("op_type", ["QLinearAdd", "QLinearMul"])
+    def test_ties_in_arithmetic(self, draw, dtype, op_type):
+        a, b = ([draw.levels(dtype, 9000), np.float32(0.1), dtype(zero)] for zero in (101, 7))
+        check(op_type, [*a, *b, np.float32(0.2), dtype(33)])
+
+    @pytest.mark.parametrize("count_include_pad", [0, 1])
+    @pytest.mark.parametrize("size", [2, 3])
+    def test_ties_and_overhang_in_pooling(self, draw, dtype, size, count_include_pad):
+        grid = [np.float32(0.1), dtype(101)]
+        attributes = {"kernel_shape": [size] * 2, "strides": [2, 2], "ceil_mode": 1}
+        attributes["count_include_pad"] = count_include_pad
+        check("QLinearAveragePool", [draw.levels(dtype, 2, 9, 15, 16), *grid, *grid], attributes)
+
     @pytest.mark.parametrize("opset", [12, 13])
     def test_softmax(self, draw, dtype, opset):
         y = [np.float32(1 / 256), dtype(np.iinfo(dtype).min)]
@@ -237,6 +250,25 @@ def test_matmul_n_bits(draw, bits, zeros, grouped, depth):
     b = [draw.levels(U8, 6, blocks, 2 * bits), draw.scale(6, blocks), zero_points.get(zeros)]
     attributes = {"K": depth, "N": 6, "bits": bits, "block_size": 16}
     check("MatMulNBits", [floats(2, 3, depth), *b, groups, floats(6)], attributes, TIGHT)
+
+
+@pytest.mark.parametrize("level", range(5))
+def test_accuracy_levels(draw, level):
+    a = floats(3, 90)
+    a[0, :32] = 0
+    inputs = [a, draw.levels(U8, 6, 3, 16), draw.scale(6, 3)]
+    attributes = {"K": 90, "N": 6, "block_size": 32, "accuracy_level": level}
+    options = {"constant": [1, 2], "domain": MICROSOFT, "dynamic": True}
+    model, feeds = node_model("MatMulNBits", inputs, attributes, **options)
+    assert_matches_onnxruntime(model, feeds)
+    module, x = bridge.convert(model), torch.tensor(a, requires_grad=True)
+    module(x).sum().backward()
+    assert torch.allclose(x.grad[0], module(torch.eye(90)).sum(1), atol=1e-6)
+
+
+def test_an_empty_packed_weight_leaves_the_bias():
+    inputs = [floats(3, 16), np.zeros((0, 1, 8), U8), floats(0), None, None, floats(2)]
+    check("MatMulNBits", inputs, {"K": 16, "N": 2, "block_size": 16})
 
 
 def test_g_idx_picks_the_zero_point_too():
@@ -294,6 +326,18 @@ class TestGatherBlockQuantized:
 def test_gather_of_float8(draw, block_size, shape):
     data = floats(20, 32).astype(ml_dtypes.float8_e4m3fn)
     check_gather(data, draw.scale(*shape), None, block_size=block_size)
+
+
+@pytest.mark.parametrize("columns", [(), (24,)])
+@pytest.mark.parametrize("unidirectional", [0, 1])
+def test_qattention(draw, unidirectional, columns):
+    x, x_scale, x_zero = draw.tensor(U8, 2, 5, 8)
+    w, w_scale, w_zero = draw.weights(S8, 8, 24), draw.scale(*columns), draw.weights(S8, *columns)
+    inputs = [x, w, floats(24), x_scale, w_scale, np.int32([5, 3]), x_zero, w_zero]
+    attributes = {"num_heads": 2, "unidirectional": unidirectional}
+    check("QAttention", inputs, attributes, TIGHT)
+    past = floats(2, 2, 2, 3, 4)
+    check("QAttention", [*inputs[:5], None, None, None, past], attributes, TIGHT, outputs=2)
 
 
 @pytest.mark.parametrize("columns", [(), (16,)])
