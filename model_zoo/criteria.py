@@ -129,15 +129,9 @@ def _nudge(model: Path, target: Path, random: np.random.Generator) -> None:
 
 
 def kokoro_in_parts(name: str, criterion: Criterion, folder: Path, device: str) -> Report:
-    """The cut file by the criterion. Of the whole one, only that it gives finite sound, and as
-    much of it as onnxruntime does."""
+    """The cut file by the criterion. Of the whole one, only that it gives sound and no NaN."""
     report = criterion(folder, device)
-    (actual,) = backend.run_model(kokoro.published(name), kokoro.inputs(), device)
-    expected = answers(open_session(kokoro.published(name)), kokoro.inputs())["waveform"]
-    problem = None
-    if actual.shape != expected.shape:
-        problem = f"{actual.size} samples, expected {expected.size}"
-    elif not np.isfinite(actual).all():
-        problem = "not finite"
-    check = Check("uncut file", "waveform", None, problem, "uncut, only length and finiteness")
+    (waveform,) = backend.run_model(kokoro.published(name), kokoro.inputs(), device)
+    problem = None if np.isfinite(waveform).all() and waveform.any() else "silent or not finite"
+    check = Check("uncut file", "waveform", None, problem, "uncut, only checked to be finite")
     return replace(report, checks=(*report.checks, check))

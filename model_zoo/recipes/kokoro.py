@@ -1,8 +1,9 @@
-"""Kokoro, cut at the one place where no two runtimes can agree.
+"""Kokoro, cut at the two places where runtimes cannot be expected to agree.
 
 Its vocoder reads the spectrum of a sum of sines, phases included. Most frequencies there are
-silent, so rounding alone decides their phase, and the waveform with it. The file made here takes
-that spectrum as an input, so that the stages before it and the vocoder after it can be compared.
+silent, so rounding alone decides their phase, and the waveform with it. It also rounds each
+phoneme's duration to whole frames, and in int8 some fall on the other side. The file made here
+takes the spectrum and the frames as inputs, so that the stages between them can be compared.
 """
 
 import json
@@ -17,7 +18,10 @@ from .speech import PHONEMES
 
 REPOSITORY = "onnx-community/Kokoro-82M-v1.0-ONNX"
 FLOAT, INT8 = "onnx/model.onnx", "onnx/model_quantized.onnx"
-SPECTRUM = "/decoder/decoder/generator/Concat_3_output_0"
+CUTS = {
+    "/encoder/Round_output_0": "frames",
+    "/decoder/decoder/generator/Concat_3_output_0": "spectrum",
+}
 STAGES = {
     "durations": "/encoder/Div_output_0",
     "pitch": "/encoder/F0_proj/Conv_output_0",
@@ -43,19 +47,19 @@ def inputs() -> Feeds:
 def cut(name: str, model: Path) -> list[Feeds]:
     proto = onnx.load_model_from_string(published(name).read_bytes())
     graph = proto.graph
-    graph.output.append(_floats(SPECTRUM))
+    graph.output.extend(map(_floats, CUTS))
     onnx.save(proto, model)
-    spectrum = answers(open_session(model), inputs())[SPECTRUM]
+    values = answers(open_session(model), inputs())
 
-    graph.output.pop()
-    graph.input.append(_floats("spectrum"))
+    del graph.output[-len(CUTS) :]
+    graph.input.extend(map(_floats, CUTS.values()))
     for node in graph.node:
-        node.input[:] = ["spectrum" if each == SPECTRUM else each for each in node.input]
+        node.input[:] = [CUTS.get(each, each) for each in node.input]
     for stage, value in STAGES.items():
         graph.node.append(onnx.helper.make_node("Identity", [value], [stage]))
         graph.output.append(_floats(stage))
     onnx.save(proto, model)
-    return [{**inputs(), "spectrum": spectrum}]
+    return [inputs() | {given: values[value] for value, given in CUTS.items()}]
 
 
 def _floats(name: str) -> onnx.ValueInfoProto:

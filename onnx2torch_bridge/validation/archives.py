@@ -26,7 +26,7 @@ def unpack(archive: Path, target: Path) -> None:
                 if name.anchor or ".." in name.parts or not (member.isfile() or member.isdir()):
                     raise ValueError(f"{member.name!r} is not a plain file or folder inside it")
                 members.extract(member, target, filter="data")
-            # tarfile takes damage for the end of the archive. gzip's checksum, at the end, does not.
+            # tarfile can take damage for the end of the archive, so read on to gzip's checksum.
             while stream.read(_LARGEST_READ):
                 pass
     except (tarfile.TarError, zlib.error, EOFError, OSError, ValueError, RecursionError) as error:
