@@ -24,6 +24,10 @@ class Origin:
     outputs: tuple[str, ...]
     inputs: tuple[tuple[int, int | None], ...] = ()
     """The element type and rank of each input, which a Python number does not show."""
+    attributes: tuple[str, ...] = ()
+    """The names of those that the node had."""
+    marks: tuple[str, ...] = ()
+    """What a fusion needs to know, to spell the node out again."""
     custom_attributes: tuple[bytes, ...] | None = None
     """The AttributeProtos of a user's operator, whose class need not keep them."""
     custom_class: str = ""
@@ -33,15 +37,16 @@ class Origin:
         name, domain = node.name or "", node.domain
         outputs = tuple(value.name or "" for value in node.outputs)
         inputs = tuple((element_type(value), rank(value)) for value in node.inputs)
+        facts = (outputs, inputs, tuple(node.attributes), node.meta.get("marks", ()))
         if not is_custom(node):
-            return cls(name, domain, source_op_type(node), outputs, inputs)
+            return cls(name, domain, source_op_type(node), *facts)
         attributes = tuple(
             ir.serde.serialize_attribute(given).SerializeToString()
             for given in node.attributes.values()
             if given.type != ir.AttributeType.GRAPH
         )
         custom_class = CUSTOM[domain, node.op_type].__qualname__
-        return cls(name, domain, node.op_type, outputs, inputs, attributes, custom_class)
+        return cls(name, domain, node.op_type, *facts, attributes, custom_class)
 
     def __str__(self) -> str:
         return node_label(self.name, self.op_type, next(filter(None, self.outputs), ""))

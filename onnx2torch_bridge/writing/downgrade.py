@@ -217,6 +217,14 @@ def _write_out_the_axis(node: ir.Node) -> None:
         set_input(node, 2, -2)
 
 
+@_step("HammingWindow", before=29)
+def _require_the_old_coefficients(node: ir.Node) -> None:
+    for name, old in (("alpha", 25 / 46), ("beta", 21 / 46)):
+        if not _is_default(attribute(node, name), old):
+            raise Inexpressible(f"its {name} is fixed at {old:.6f}")
+        del node.attributes[name]
+
+
 @_step("Dropout", before=12)
 def _drop_inference_mode(node: ir.Node) -> None:
     if literal(input_at(node, 2)) is False:

@@ -75,6 +75,7 @@ class Emitter:
         self.graph.append(node)
         node.name = self.name
         node.meta["op_type"] = self.origin.op_type if self.origin else op_type
+        node.meta["marks"] = self.origin.marks if self.origin else ()
         for value in node.outputs:
             value.name = None
         return node

@@ -119,8 +119,11 @@ def _declare_outputs(graph: ir.Graph, signature: Signature) -> None:
         declared = ir_value(name, types[name])
         value.name, value.type, value.shape = name, declared.type, declared.shape
     for inner in graphs(graph)[1:]:
+        for value in inner.inputs:
+            if value.meta["declared_rank"] == 0:  # onnxruntime needs it of a Loop's counter.
+                value.shape = ir.Shape(())
         for value in inner.outputs:
-            value.shape = value.shape or value.meta.get("declared_shape") or value.shape
+            value.shape = value.meta["declared_shape"] if value.shape is None else value.shape
 
 
 def _unpin_outputs(graph: ir.Graph) -> None:

@@ -1,7 +1,6 @@
 """How an operator's wrapper writes itself: its fields are the attributes."""
 
 from collections.abc import Sequence
-from dataclasses import fields
 from typing import Any
 
 import numpy as np
@@ -25,8 +24,9 @@ _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 def attributes_of(out: Emitter, wrapper: Op) -> list[ir.Attr]:
     """All but the subgraphs."""
     schema = newest_schema(*wrapper.onnx_op)
-    # Outside the standard, our defaults may be required attributes.
-    names = [field.name for field in fields(wrapper)] if schema is None else wrapper.keywords()  # type: ignore[arg-type]
+    names = list(wrapper.keywords())
+    if schema is None and out.origin:  # Outside the standard, our defaults may be required.
+        names += [name for name in out.origin.attributes if name in vars(wrapper)]
     values = {
         name.rstrip("_"): value
         for name in names

@@ -1,7 +1,7 @@
 """Spells out operators that an opset lacks, in the forms that onnxruntime fuses again."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
@@ -57,27 +57,34 @@ def _gelu(node: ir.Node) -> None:
 
 
 def _attention(node: ir.Node) -> None:
-    """Only as fusion makes it: four axes, a scale, and a mask that is added."""
+    """Only as fusion makes it: with a scale, a mask that is added, and heads already split."""
     if not was_fused(node):
         raise Inexpressible("the operator does not exist yet")
     rewrite, (query, keys, values), mask = Rewrite(node), node.inputs[:3], input_at(node, 3)
-    add = rewrite.add
-    assert keys is not None
-    before = keys.producer()
-    if before and before.op_type == "Transpose" and (perm := attribute(before, "perm")):
-        columns = add("Transpose", before.inputs[0], perm=(*perm[:2], perm[3], perm[2]))
-    else:
-        columns = add("Transpose", keys, perm=(0, 1, 3, 2))
-    scores, scale = add("MatMul", query, columns), attribute(node, "scale")
-    if scale != 1:
-        scores = add("Div", scores, number(1 / scale, _float_type(node)))
+    add, axes, kind = rewrite.add, 3 if attribute(node, "q_num_heads") else 4, _float_type(node)
+    perm: Sequence[int] = range(axes)
+    before = keys.producer() if keys else None
+    if before and before.op_type == "Transpose" and attribute(before, "perm"):
+        keys, perm = before.inputs[0], attribute(before, "perm")
+    scores = add("MatMul", query, add("Transpose", keys, perm=(*perm[:-2], perm[-1], perm[-2])))
+    if (scale := attribute(node, "scale")) != 1:
+        scores = add("Div", scores, number(1 / scale, kind))
+    # Add needs neither the axis for heads nor the broadcast that fusion gave the mask.
+    while mask and (step := mask.producer()) and _was_added_to_mask(step, node):
+        mask = step.inputs[0]
     if mask is not None:
-        spread = mask.producer()
-        # Add broadcasts the mask by itself.
-        if spread and spread.op_type == "Expand" and source_op_type(spread) != "Expand":
-            mask = spread.inputs[0]
         scores = add("Add", scores, mask)
-    rewrite.replace(add("MatMul", add("Softmax", scores, axis=3), values))
+    scores.shape = ir.Shape([None] * axes)
+    weights = add("Softmax", scores, axis=axes - 1)
+    if "guards_nan" in node.meta["marks"]:
+        weights = add("Where", add("IsNaN", weights), number(0, kind), weights)
+    rewrite.replace(add("MatMul", weights, values))
+
+
+def _was_added_to_mask(step: ir.Node, attention: ir.Node) -> bool:
+    return step.op_type in ("Expand", "Unsqueeze") and source_op_type(step) == source_op_type(
+        attention
+    )
 
 
 def was_fused(node: ir.Node) -> bool:
