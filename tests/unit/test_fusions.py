@@ -14,10 +14,12 @@ from tests.helpers import (
     MINILM,
     TIGHT,
     assert_matches_onnxruntime,
+    assert_same,
     floats,
     hub_file,
     ints,
     make_model,
+    run_onnxruntime,
     shared,
 )
 
@@ -330,6 +332,15 @@ def test_a_value_that_is_needed_elsewhere_stops_a_fusion(write, fused, values):
         g = attention_graph()
         g.feeds["x"] = X
         assert fused not in g.check(write(g), f"v{index}"), index
+
+
+def test_the_guard_for_rows_without_keys_survives_export(tmp_path):
+    g = attention_graph()
+    g.feeds["mask"][0] = -np.inf
+    y = torch_attention(g)
+    assert "Attention" in g.check(y)
+    bridge.export(bridge.convert(g.model(y)), path := tmp_path / "model.onnx")
+    assert_same(run_onnxruntime(path, g.feeds), run_onnxruntime(g.model(y), g.feeds))
 
 
 def test_a_pattern_does_not_reach_into_a_branch():

@@ -37,7 +37,10 @@ def fuse_attention(softmax: ir.Node) -> None:
         mask = spread_over_keys(rewrite, mask, k)
         if needs_head_axis:
             mask = rewrite.add("Unsqueeze", mask, [1])
-    replace(last, "Attention", q, k, v, mask, scale=scale, q_num_heads=heads, kv_num_heads=heads)
+    attributes = {"scale": scale, "q_num_heads": heads, "kv_num_heads": heads}
+    fused = replace(last, "Attention", q, k, v, mask, **attributes)
+    if weights is not softmax:
+        fused.meta["marks"] = ("guards_nan",)  # For export to write the guard back.
 
 
 def _guard_against_nan(match: Match, softmax: ir.Node) -> ir.Node | None:

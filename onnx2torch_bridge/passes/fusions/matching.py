@@ -85,13 +85,15 @@ def is_overridden(op_type: str) -> bool:
     return ("", op_type) in CUSTOM
 
 
-def replace(last: ir.Node, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> None:
+def replace(last: ir.Node, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Node:
     """Replaces a pattern's last node, and takes out those that only it needed."""
     rewrite, pending = Rewrite(last), list(last.inputs)
-    rewrite.replace(rewrite.add(op_type, *inputs, **attributes))
+    fused = rewrite.add_node(op_type, inputs, attributes)
+    rewrite.replace(*fused.outputs)
     while pending:
         value = pending.pop()
         node = None if value is None else value.producer()
         if node and node.graph is not None and not any(each.uses() for each in node.outputs):
             pending.extend(node.inputs)
             remove(node)
+    return fused
