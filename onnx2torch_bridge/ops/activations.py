@@ -25,11 +25,12 @@ Softsign = row(Activation, "Softsign", F.softsign)
 Tanh = row(Activation, "Tanh", torch.tanh)
 
 
-@op
-class Softplus(Op):
-    def forward(self, input: Tensor) -> Tensor:
-        # Above the threshold torch returns the input, which from 20 is not exact in float64.
-        return F.softplus(input, threshold=40)
+def _softplus(input: Tensor) -> Tensor:
+    # Above the threshold torch returns the input, which from 20 is not exact in float64.
+    return F.softplus(input, threshold=40)
+
+
+Softplus = row(Activation, "Softplus", _softplus)
 
 
 @op
@@ -123,6 +124,26 @@ class Shrink(Op):
         x = as_real(input)
         above = torch.where(x > self.lambd, x - self.bias, 0)
         return torch.where(x < -self.lambd, x + self.bias, above).to(input.dtype)
+
+
+class ScaledTanh(Op):
+    """No operator of the standard, but FusedGemm can name it."""
+
+    alpha: float
+    beta: float
+
+    def forward(self, input: Tensor) -> Tensor:
+        return torch.tanh(input * self.beta) * self.alpha
+
+
+class ParametricSoftplus(Op):
+    """No operator of the standard, but FusedGemm can name it."""
+
+    alpha: float
+    beta: float
+
+    def forward(self, input: Tensor) -> Tensor:
+        return _softplus(input * self.beta) * self.alpha
 
 
 def swish(input: Tensor, alpha: float) -> Tensor:

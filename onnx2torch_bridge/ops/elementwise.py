@@ -150,7 +150,15 @@ class Div(Op):
             return torch.div(a, b)
         if a.dtype in SIGNED:
             return unsigned.divide(a, b)
-        return torch.div(a, b, rounding_mode="trunc")
+        quotient = torch.div(a, _without_minus_one(b), rounding_mode="trunc")
+        return torch.where(b == -1, -quotient, quotient) if b.dtype.is_signed else quotient
+
+
+def _without_minus_one(divisor: Tensor) -> Tensor:
+    """Puts 1 in its place: dividing the lowest integer by -1 kills the process on x86."""
+    if divisor.is_floating_point() or not divisor.dtype.is_signed:
+        return divisor
+    return divisor.masked_fill(divisor == -1, 1)
 
 
 @op
@@ -165,6 +173,7 @@ class Mod(Op):
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
         if a.dtype in SIGNED:
             return unsigned.remainder(a, b)
+        b = _without_minus_one(b)
         if self.fmod:
             return torch.fmod(a, b)
         rest = torch.remainder(a, b)

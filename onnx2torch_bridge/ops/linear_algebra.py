@@ -102,7 +102,7 @@ class Gemm(Op):
 
 _GEMM_ACTIVATIONS = (
     *("Elu", "HardSigmoid", "LeakyRelu", "Relu", "Selu", "Sigmoid", "Softplus", "Softsign"),
-    *("Tanh", "ThresholdedRelu"),
+    *("Tanh", "ThresholdedRelu", "ScaledTanh", "ParametricSoftplus"),
 )
 
 

@@ -7,7 +7,6 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from . import unsigned
 from .base import HostInt, HostInts, Op, op
 from .precision import as_real, widened
 from .unsigned import SIGNED, from_bits, from_ordered, to_bits, to_ordered
@@ -51,11 +50,15 @@ class ReduceMean(Reduction):
     def reduce(self, data: Tensor, axes: Axes, keep: bool) -> Tensor:
         if data.is_floating_point():
             return data.mean(axes, keep)
-        total = data.long().sum(axes, keep)
-        count = torch.full_like(total, prod([data.shape[axis] for axis in axes])).clamp_min(1)
-        if data.dtype == torch.uint64:
-            return unsigned.divide(total.view(data.dtype), count)
-        return total.div(count, rounding_mode="trunc").to(data.dtype)
+        count = torch.sym_max(prod([data.shape[axis] for axis in axes]), 1)
+        # Long division of the two halves' sums, since the whole sum may not fit in 64 bits.
+        x, mask, is_signed = data.long(), (1 << 32) - 1, data.dtype.is_signed
+        upper = (x >> 32 if is_signed else (x >> 32) & mask).sum(axes, keep)
+        lower = (x & mask).sum(axes, keep) + ((upper % count) << 32)
+        mean: Tensor = ((upper // count) << 32) + lower // count
+        if is_signed:
+            mean = mean + ((mean < 0) & (lower % count != 0))
+        return mean.to(data.dtype)
 
 
 @op
