@@ -13,11 +13,15 @@ from torch import nn
 from .conversion import converting
 from .errors import ExportError
 from .lowering.module import ConvertedModule
+from .reading.signature import Signature
+from .reading.value_types import TensorType
 from .validation.exported import check_export
 from .writing.emitter import NeedsTracing
 from .writing.files import save, to_proto
 from .writing.models import write_model
 from .writing.tracing import DynamicAxes, trace_model
+
+_OLDEST_TRACED_OPSET = 18
 
 
 @overload
@@ -78,8 +82,28 @@ def _write(
                     return write_model(model, opset)
         except NeedsTracing as error:
             reason = str(error)
+        own = model.onnx_info.opsets.get("", 0)
+        opset = opset or (own if own >= _OLDEST_TRACED_OPSET else None)
+        naming = _interface_of(model.signature) | {k: v for k, v in naming.items() if v}
     if args is None:
         raise ExportError(
             f"The module has to be traced, since {reason}. Pass example inputs as args=."
         )
     return trace_model(model, args, opset=opset, **naming)
+
+
+def _interface_of(signature: Signature) -> dict[str, Any]:
+    axes = {
+        name: {
+            axis: size or f"{name}_{axis}"
+            for axis, size in enumerate(kind.shape or ())
+            if not isinstance(size, int)
+        }
+        for name, kind in signature.inputs.items()
+        if isinstance(kind, TensorType)
+    }
+    return {
+        "input_names": list(signature.inputs),
+        "output_names": list(signature.output_names),
+        "dynamic_axes": axes,
+    }

@@ -103,6 +103,14 @@ def run_reference(model, feeds):
     return ReferenceEvaluator(model).run(None, feeds)
 
 
+def passes_checker(model):
+    try:
+        onnx.checker.check_model(model, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
+        return False
+    return True
+
+
 def assert_same(actual, expected, tolerance=TIGHT):
     difference = compare(actual, expected, tolerance)
     assert difference.matches, f"{difference}\nactual: {actual}\nexpected: {expected}"

@@ -176,7 +176,7 @@ def _layer_norm(out: Emitter, layer: nn.LayerNorm, x: ir.Value) -> ir.Value:
 def _rms_norm(out: Emitter, layer: nn.RMSNorm, x: ir.Value) -> ir.Value:
     _require(layer.weight is not None and layer.eps is not None, out, layer)
     # onnxruntime's own operator goes back as it came.
-    source = out.origin.op_type if out.origin else None
-    op_type = source if source == "SimplifiedLayerNormalization" else "RMSNormalization"
+    own = "SimplifiedLayerNormalization"
+    op_type = own if out.origin and out.origin.op_type.endswith(own) else "RMSNormalization"
     axis = -len(layer.normalized_shape)
     return out.add(op_type, x, out.weight(layer.weight), axis=axis, epsilon=float(layer.eps or 0))

@@ -6,14 +6,7 @@ import pytest
 import onnx2torch_bridge as bridge
 from onnx2torch_bridge.backend import BridgeBackend
 from tests.conformance.suite import cases, parameters
-
-
-def passes_checker(model):
-    try:
-        onnx.checker.check_model(model, full_check=True)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
-        return False
-    return True
+from tests.helpers import passes_checker
 
 
 class RoundTrip(BridgeBackend):

@@ -43,12 +43,13 @@ def test_files_without_scopes_get_short_names():
     assert {"conv.weight", "conv_1.weight", "linear.weight", "linear.bias"} <= set(names)
 
 
-def test_an_embedding_tied_to_a_head_stays_one_parameter():
+@pytest.mark.parametrize(("rows", "columns"), [("table", "t"), ("t", "table")])
+def test_an_embedding_tied_to_a_head_stays_one_parameter(rows, columns):
     module = converted(
         [
-            make_node("Gather", ["table", "x"], ["e"]),
             make_node("Transpose", ["table"], ["t"]),
-            make_node("MatMul", ["e", "t"], ["y"]),
+            make_node("Gather", [rows, "x"], ["e"]),
+            make_node("MatMul", ["e", columns], ["y"]),
         ],
         {"table": floats(5, 4)},
         {"x": ints(0, -1, 3)},

@@ -14,6 +14,7 @@ from onnx2torch_bridge.passes.schemas import attribute_defaults, newest_schema
 from onnx2torch_bridge.passes.support import is_known_operator
 
 REVIEWED = tomllib.loads((Path(__file__).parent / "reviewed_schemas.toml").read_text())
+GRADIENT = ("ai.onnx.preview.training", "Gradient")  # passes/gradients.py gives it a body first.
 WITH_SCHEMA = {key: cls for key, cls in built_in().items() if newest_schema(*key)}
 
 
@@ -28,7 +29,7 @@ def test_every_schema_version_has_been_reviewed():
 
 def test_every_operator_of_the_standard_is_translated():
     keys = {(schema.domain, schema.name) for schema in onnx.defs.get_all_schemas_with_history()}
-    assert not [key for key in sorted(keys) if not is_known_operator(*key)]
+    assert not [key for key in sorted(keys) if not is_known_operator(*key) and key != GRADIENT]
 
 
 @pytest.mark.parametrize("key", WITH_SCHEMA, ids=[name for _, name in WITH_SCHEMA])

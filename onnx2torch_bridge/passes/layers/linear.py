@@ -59,17 +59,34 @@ def _as_rows(matrix: ir.Value | None) -> Constant | None:
     """The right-hand matrix of a product as nn.Linear stores it, if that unties no weight."""
     if matrix is None:
         return None
-    if (transpose := matrix.producer()) and is_op(transpose, "Transpose"):
-        source = transpose.inputs[0]
-        swaps = tuple(attribute(transpose, "perm", (1, 0))) == (1, 0)
-        return source if swaps and is_weight(source, rank=2) else None
+    if (source := _before_swap(matrix)) is not None:
+        return source if is_weight(source, rank=2) else None
     if not is_weight(matrix, rank=2):
         return None
     if "rows" not in matrix.meta:
-        movable = all(index == 1 and _becomes_linear(user) for user, index in matrix.uses())
+        movable = all(_takes_rows(user, index) for user, index in matrix.uses())
         matrix.meta["rows"] = matrix.rearranged(matrix.tensor.t()) if movable else None
     rows: Constant | None = matrix.meta["rows"]
     return rows
+
+
+def _before_swap(value: ir.Value | None) -> ir.Value | None:
+    node = value.producer() if value else None
+    swaps = is_op(node, "Transpose") and node and tuple(attribute(node, "perm", (1, 0))) == (1, 0)
+    return node.inputs[0] if node and swaps else None
+
+
+def _takes_rows(node: ir.Node, index: int) -> bool:
+    """A language model's head is often tied to its embedding through a Transpose."""
+    swapped = node.outputs[0]
+    if _before_swap(swapped) is not None:
+        return all(place == 0 and _is_lookup(user) for user, place in swapped.uses())
+    return index == 1 and _becomes_linear(node)
+
+
+def _is_lookup(node: ir.Node) -> bool:
+    is_by_row = attribute(node, "axis", 0) in (0, -2)
+    return is_op(node, "Gather") and is_by_row and rank(node.inputs[1]) != 0
 
 
 def _becomes_linear(node: ir.Node) -> bool:
@@ -104,7 +121,9 @@ def _as_bias(value: ir.Value | None, weight: Constant, input_rank: int | None) -
 @layer_rule("Gather")
 def _gather(node: ir.Node) -> None:
     table, indices = node.inputs
-    if attribute(node, "axis", 0) in (0, -2) and is_weight(table, rank=2) and rank(indices) != 0:
+    if is_weight(columns := _before_swap(table), rank=2):
+        table = _as_rows(columns)
+    if _is_lookup(node) and is_weight(table, rank=2):
         rows, width = table.tensor.shape
         rewrite = Rewrite(node)
         wrapped = rewrite.add("WrapNegative", indices, domain=BRIDGE, size=rows)
