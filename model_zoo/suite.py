@@ -3,6 +3,7 @@
 import difflib
 import logging
 import tempfile
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -130,9 +131,10 @@ def _check_recipe(name: str, store: Store, device: str) -> Report:
 
 def _make(recipe: Recipe, folder: Path) -> None:
     model = folder / "model.onnx"
-    logging.disable(logging.WARNING)  # The quantisers log a line for every node.
+    logging.disable(logging.WARNING)  # The tools log, and warn, about every other node.
     try:
-        record_data_sets(model, recipe(model))
+        with warnings.catch_warnings(action="ignore"):
+            record_data_sets(model, recipe(model))
     except ModuleNotFoundError as error:
         raise Unavailable(f"needs {error.name}: pip install -e '.[zoo]'") from error
     except (HfHubHTTPError, LocalEntryNotFoundError) as error:

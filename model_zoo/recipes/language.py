@@ -4,24 +4,23 @@ import os
 import subprocess
 import sys
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..oracle import Feeds, answers, open_session
-from .hub import hub_file
+from .hub import hub_checkpoint, hub_file
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "The three largest planets in the solar system are"
 
 
 def smollm2(model: Path, precision: str = "fp32") -> list[Feeds]:
-    from huggingface_hub import snapshot_download
-
-    weights = snapshot_download(
-        SMOLLM2, allow_patterns=["model.safetensors", "*config.json", "tokenizer.json"]
-    )
+    if find_spec("onnxruntime_genai") is None:
+        raise ModuleNotFoundError(name="onnxruntime_genai")
+    weights = hub_checkpoint(SMOLLM2)
     with tempfile.TemporaryDirectory() as scratch:
         builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-e", "cpu"]
         subprocess.run(

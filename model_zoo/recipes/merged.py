@@ -9,6 +9,7 @@ import torch
 from onnx import helper
 
 from ..oracle import Feeds
+from .hub import hub_checkpoint
 from .language import first_two_steps
 
 REPOSITORY = "distilbert/distilgpt2"
@@ -23,7 +24,9 @@ class Decoder(torch.nn.Module):
         from transformers import AutoModelForCausalLM
 
         super().__init__()
-        self.model = AutoModelForCausalLM.from_pretrained(REPOSITORY, attn_implementation="eager")
+        self.model = AutoModelForCausalLM.from_pretrained(
+            hub_checkpoint(REPOSITORY), attn_implementation="eager"
+        )
 
     def forward(self, tokens: Any, mask: Any, positions: Any, *past: Any) -> tuple[Any, ...]:
         from transformers import DynamicCache

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ..oracle import Feeds, answers, open_session
-from .hub import copy_from_hub, hub_file
+from .hub import copy_from_hub, hub_checkpoint, hub_file
 
 PIPER = "rhasspy/piper-voices"
 PIPER_VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
@@ -35,12 +35,13 @@ def whisper_encoder(model: Path) -> list[Feeds]:
     from transformers import AutoFeatureExtractor, AutoModel
 
     speech = answers(open_session(hub_file(PIPER, PIPER_VOICE)), piper_inputs())["output"].ravel()
-    extractor = AutoFeatureExtractor.from_pretrained("openai/whisper-tiny")
+    whisper = hub_checkpoint("openai/whisper-tiny")
+    extractor = AutoFeatureExtractor.from_pretrained(whisper)
     rate = extractor.sampling_rate
     features = extractor(resample_poly(speech, rate, PIPER_RATE), sampling_rate=rate)
     spectrogram = np.array(features["input_features"], np.float32)
     torch.onnx.export(
-        AutoModel.from_pretrained("openai/whisper-tiny").encoder.eval(),
+        AutoModel.from_pretrained(whisper).encoder.eval(),
         (torch.from_numpy(spectrogram),),
         model,
         input_names=["input_features"],
