@@ -23,12 +23,14 @@ def smollm2(model: Path, precision: str = "fp32") -> list[Feeds]:
     weights = hub_checkpoint(SMOLLM2)
     with tempfile.TemporaryDirectory() as scratch:
         builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-e", "cpu"]
-        subprocess.run(
+        result = subprocess.run(
             [*builder, "-p", precision, "-i", weights, "-o", model.parent, "-c", scratch],
             env={**os.environ, "ORT_DISABLE_TELEMETRY": "1"},
-            stdout=subprocess.DEVNULL,
-            check=True,
+            capture_output=True,
+            text=True,
         )
+    if result.returncode:
+        raise RuntimeError(f"the builder failed: ...{result.stderr[-250:]}")
     return first_two_steps(model, SMOLLM2, heads=3, head_size=64)
 
 
