@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from .base import MICROSOFT, Op, check_choice, op
 from .elementwise import Unary
-from .precision import as_real
+from .precision import as_real, widened
 from .rows import row
 from .unsigned import SIGNED
 
@@ -225,12 +225,23 @@ class Softmax(Op):
         return input.softmax(self.axis)
 
 
+def log_softmax(input: Tensor, axis: int) -> Tensor:
+    """At float32 or better. Torch's own rounds the log of a probability near 1 to 0."""
+    x = widened(input)
+    if x.shape[axis] == 0:
+        return x
+    peak, place = x.max(axis, keepdim=True)
+    shifted: Tensor = x - peak
+    others = shifted.exp().scatter(axis, place, 0).sum(axis, keepdim=True)
+    return shifted - others.log1p()
+
+
 @op
 class LogSoftmax(Op):
     axis: int = -1
 
     def forward(self, input: Tensor) -> Tensor:
-        return input.log_softmax(self.axis)
+        return log_softmax(input, self.axis).to(input.dtype)
 
 
 @op

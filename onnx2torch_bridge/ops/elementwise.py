@@ -218,8 +218,10 @@ def _bound(bound: Scalar | None, dtype: torch.dtype) -> Any:
         return None
     if isinstance(bound, Tensor):
         return unsigned.to_ordered(bound.reshape(()))
-    if dtype in SIGNED:
-        return bound + torch.iinfo(SIGNED[dtype]).min
-    if dtype.is_floating_point and abs(bound) > torch.finfo(dtype).max:
+    if not dtype.is_floating_point:
+        if isinstance(bound, float):  # Before opset 11 bounds were floats, whatever the data.
+            bound = int(min(max(bound, torch.iinfo(dtype).min), torch.iinfo(dtype).max))
+        return bound + torch.iinfo(SIGNED[dtype]).min if dtype in SIGNED else bound
+    if abs(bound) > torch.finfo(dtype).max:
         return inf if bound > 0 else -inf  # torch refuses to round it.
     return bound

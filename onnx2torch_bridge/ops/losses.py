@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .activations import log_softmax
 from .base import Fixed, Op, check_choice, first, op
 from .precision import widened
 
@@ -46,6 +47,6 @@ class SoftmaxCrossEntropyLoss(_ClassLoss):
     outputs: int = 1
 
     def forward(self, scores: Tensor, labels: Tensor, weights: Fixed | None = None) -> Any:
-        log_prob = widened(scores).log_softmax(1)
+        log_prob = log_softmax(scores, 1)
         loss = self.loss(log_prob, labels, weights)
         return first(self.outputs, loss.to(scores.dtype), log_prob.to(scores.dtype))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from math import inf, prod
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import torch
 from torch import Tensor
@@ -50,12 +50,12 @@ class ReduceMean(Reduction):
     def reduce(self, data: Tensor, axes: Axes, keep: bool) -> Tensor:
         if data.is_floating_point():
             return data.mean(axes, keep)
-        count = torch.sym_max(prod([data.shape[axis] for axis in axes]), 1)
+        count = cast(int, torch.sym_max(prod([data.shape[axis] for axis in axes]), 1))
         # Long division of the two halves' sums, since the whole sum may not fit in 64 bits.
         x, mask, is_signed = data.long(), (1 << 32) - 1, data.dtype.is_signed
         upper = (x >> 32 if is_signed else (x >> 32) & mask).sum(axes, keep)
         lower = (x & mask).sum(axes, keep) + ((upper % count) << 32)
-        mean: Tensor = ((upper // count) << 32) + lower // count
+        mean = ((upper // count) << 32) + lower // count
         if is_signed:
             mean = mean + ((mean < 0) & (lower % count != 0))
         return mean.to(data.dtype)

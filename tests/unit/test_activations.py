@@ -3,6 +3,7 @@ import pytest
 import torch
 
 import onnx2torch_bridge as bridge
+from onnx2torch_bridge.ops.activations import LogSoftmax
 from tests.helpers import (
     assert_matches_onnxruntime,
     assert_same,
@@ -116,6 +117,12 @@ def test_softmax_family_at_random_ranks_and_axes(op_type):
         assert_matches_onnxruntime(*node_model(op_type, [x], attributes, **options))
     for dtype in element_types(op_type):
         check(op_type, values((2, 3), dtype), axis=0)
+
+
+def test_log_softmax_keeps_probabilities_near_one():
+    np.testing.assert_allclose(run("LogSoftmax", np.float32([0, -30])), [-np.exp(-30), -30], 1e-6)
+    tied = torch.tensor([2.0, 2.0, -1.0], dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(LogSoftmax(), tied)
 
 
 def test_old_softmax_over_the_last_axis_is_one_node():

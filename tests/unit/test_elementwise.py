@@ -175,6 +175,10 @@ def test_clip_6_stops_at_the_limit_of_float32():
     check("Clip", SPECIAL, opset=6, min=0.0)
 
 
+def test_clip_6_keeps_integers():
+    assert_same(run("Clip", np.int64([-3, 2**60 + 1]), opset=6, min=0.0), np.int64([0, 2**60 + 1]))
+
+
 def test_clip_survives_half():
     bounds = np.float32(0), np.finfo(np.float32).max
     model = bridge.convert(node_model("Clip", [floats(2), *bounds], constant=(1, 2))[0]).half()
