@@ -1,0 +1,1 @@
+"""Times this converter beside the others and onnxruntime: python -m benchmarks."""

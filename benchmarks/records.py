@@ -1,0 +1,76 @@
+"""Measurements, and the JSON file that gathers them over several runs."""
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Literal
+
+Status = Literal["ok", "wrong", "failed", "not run"]
+
+
+@dataclass(frozen=True)
+class Record:
+    section: str
+    model: str
+    measure: str
+    """An input's size, or the name of the quantity."""
+    contestant: str
+    value: float | None = None
+    """None unless the status is "ok"."""
+    status: Status = "ok"
+    note: str = ""
+
+
+class Outcome(Exception):
+    """Why there is no figure."""
+
+    def __init__(self, status: Status, note: str) -> None:
+        super().__init__(status, note)
+        self.status, self.note = status, note
+
+    def record(self, section: str, model: str, measure: str, contestant: str) -> Record:
+        return Record(section, model, measure, contestant, None, self.status, self.note)
+
+
+@contextmanager
+def noting(outcomes: dict[str, Outcome], name: str) -> Iterator[None]:
+    try:
+        yield
+    except Outcome as outcome:
+        outcomes[name] = outcome
+
+
+@dataclass
+class Results:
+    environment: dict[str, str]
+    records: list[Record] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, file: Path) -> "Results":
+        content = json.loads(file.read_text())
+        return cls(content["environment"], [Record(**each) for each in content["records"]])
+
+    def write(self, file: Path) -> None:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(asdict(self), indent=1) + "\n")
+
+    def replace(self, records: list[Record]) -> None:
+        """Whole rows go, so that the figures in one always come from the same run."""
+        rows = {(r.section, r.model, r.measure) for r in records}
+        kept = [r for r in self.records if (r.section, r.model, r.measure) not in rows]
+        self.records = kept + records
+
+
+Row = dict[str, Record]
+"""By contestant."""
+
+
+def rows(records: Iterable[Record], section: str) -> dict[tuple[str, str], Row]:
+    """By model and measure."""
+    found: dict[tuple[str, str], Row] = {}
+    for record in records:
+        if record.section == section:
+            found.setdefault((record.model, record.measure), {})[record.contestant] = record
+    return found
