@@ -117,6 +117,11 @@ def _check_light(name: str, store: Store, device: str) -> Report:
 
 def _check_recipe(name: str, store: Store, device: str) -> Report:
     recipe, criterion, _ = RECIPES[name]
+    return criterion(built_folder(name, recipe, store), device)
+
+
+def built_folder(name: str, recipe: Recipe, store: Store) -> Path:
+    """The recipe's model and data sets in the cache, built if they are not there."""
     folder = store.cache / name
     if not folder.exists():
         store.cache.mkdir(parents=True, exist_ok=True)
@@ -126,7 +131,7 @@ def _check_recipe(name: str, store: Store, device: str) -> Report:
             built.mkdir()
             _make(recipe, built)
             built.rename(folder)
-    return criterion(folder, device)
+    return folder
 
 
 def _make(recipe: Recipe, folder: Path) -> None:

@@ -27,7 +27,7 @@ def _quantised_resnet18(model: Path, form: str) -> list[Feeds]:
     mean, deviation = (
         np.array(network.pretrained_cfg[k], np.float32)[:, None, None] for k in ("mean", "std")
     )
-    images = (_photographs(224, 224) - mean) / deviation
+    images = (photographs(224, 224) - mean) / deviation
 
     class Calibration:
         batches = iter([{"image": images[..., ::-1].copy()}])
@@ -37,7 +37,7 @@ def _quantised_resnet18(model: Path, form: str) -> list[Feeds]:
 
     with tempfile.TemporaryDirectory() as scratch:
         plain = Path(scratch, "float.onnx")
-        _export(network, images, plain, ["logits"], {"image": {0: "batch"}})
+        export_traced(network, images, plain, ["logits"], {"image": {0: "batch"}})
         quantization.quantize_static(
             plain,
             model,
@@ -78,7 +78,7 @@ def ssdlite(model: Path) -> list[Feeds]:
 def _export_detector(network: Any, model: Path, outputs: list[str]) -> list[Feeds]:
     """Untrained, a detector's signal dies out or explodes, and its scores tie. Giving BatchNorm
     the statistics of real pictures keeps the signal, so the detections depend on the picture."""
-    images = _photographs(224, 320)
+    images = photographs(224, 320)
     network.eval()
     for layer in network.modules():
         if isinstance(layer, torch.nn.BatchNorm2d):
@@ -89,11 +89,13 @@ def _export_detector(network: Any, model: Path, outputs: list[str]) -> list[Feed
             torch.nn.init.uniform_(layer.bias, 0.2, 0.8)
     with torch.no_grad():
         network(torch.from_numpy(np.concatenate([images, images[..., ::-1]])))
-    _export(network.eval(), images[:1], model, outputs, {name: {0: "found"} for name in outputs})
+    export_traced(
+        network.eval(), images[:1], model, outputs, {name: {0: "found"} for name in outputs}
+    )
     return [{"image": image[None]} for image in images]
 
 
-def _export(
+def export_traced(
     network: Any, images: NDArray[Any], model: Path, outputs: list[str], axes: dict[str, Any]
 ) -> None:
     # The tracing exporter made the detectors that people download, Loop nodes and all.
@@ -109,7 +111,7 @@ def _export(
     )
 
 
-def _photographs(height: int, width: int) -> NDArray[np.float32]:
+def photographs(height: int, width: int) -> NDArray[np.float32]:
     """scikit-learn's two sample photographs, as NCHW in [0, 1]."""
     from PIL import Image
     from sklearn.datasets import load_sample_images
