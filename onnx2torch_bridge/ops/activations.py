@@ -1,6 +1,6 @@
 """Activation functions, gated ones and the softmax family included."""
 
-from math import isclose
+from math import isclose, pi, sqrt
 
 import torch
 from torch import Tensor
@@ -187,7 +187,14 @@ class Gelu(_WithGelu):
 @op
 class GeGLU(_WithGelu):
     def forward(self, gate: Tensor, value: Tensor) -> Tensor:
-        return F.gelu(gate, approximate=self.approximate) * value
+        x = widened(gate)
+        # Torch's kernel adds 1 to a number near -1 when the gate is negative, and `value` would
+        # scale up that rounding. These forms of the same functions have no such sum.
+        if self.approximate == "tanh":
+            share = torch.sigmoid(sqrt(8 / pi) * (x + 0.044715 * x**3))
+        else:
+            share = 0.5 * torch.erfc(x * -sqrt(0.5))
+        return (x * share * value).to(gate.dtype)
 
 
 @op(domain=MICROSOFT, name="Gelu")

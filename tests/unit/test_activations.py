@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -54,6 +56,12 @@ def test_geglu(approximate):
     expected = (run_onnxruntime(*model)[0] * value).astype(np.float16)
     actual = run("GeGLU", gate, value, approximate=approximate)
     assert_same(actual, expected, HALVES[gate.dtype])
+
+
+def test_geglu_is_precise_for_negative_gates():
+    gate = np.linspace(-8, -3, 40, dtype=np.float32)
+    expected = [x * math.erfc(-x / 2**0.5) / 2 for x in gate.tolist()]
+    np.testing.assert_allclose(run("GeGLU", gate, np.ones_like(gate)), expected, rtol=1e-4)
 
 
 def test_softplus_is_exact_in_float64():
