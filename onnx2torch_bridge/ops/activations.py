@@ -191,7 +191,7 @@ class GeGLU(_WithGelu):
         # Torch's kernel adds 1 to a number near -1 when the gate is negative, and `value` would
         # scale up that rounding. These forms of the same functions have no such sum.
         if self.approximate == "tanh":
-            share = torch.sigmoid(sqrt(8 / pi) * (x + 0.044715 * x**3))
+            share = torch.sigmoid(sqrt(8 / pi) * (x + 0.044715 * x.pow(3)))
         else:
             share = 0.5 * torch.erfc(x * -sqrt(0.5))
         return (x * share * value).to(gate.dtype)
