@@ -54,7 +54,7 @@ def lift_constants(graph: ir.Graph, *, read_weights: bool) -> None:
 def _value_of(node: ir.Node) -> ir.TensorProtocol:
     if len(node.attributes) != 1:
         raise InvalidModelError(f"There must be exactly one value on {label(node)}.")
-    ((name, given),) = node.attributes.items()
+    ((name, given),) = node.attributes.data.items()
     if given.type == ir.AttributeType.TENSOR:
         tensor: ir.TensorProtocol = given.value
         return tensor

@@ -87,8 +87,9 @@ def set_attribute(node: ir.Node, name: str, value: Any) -> None:
 
 
 def make_attribute(name: str, value: Any) -> ir.Attr:
-    if isinstance(value, tuple | list) and not value:
-        return ir.AttrInt64s(name, ())
+    # onnx-ir's own test for lists is slow, and refuses an empty one.
+    if isinstance(value, tuple | list) and all(isinstance(item, int) for item in value):
+        return ir.AttrInt64s(name, value)
     return ir.convenience.convert_attribute(name, value)
 
 

@@ -54,7 +54,8 @@ _WITHOUT_CLASS = {("", "Constant"), ("", "Shape"), ("", "Size")}
 
 
 def check_support(model: ir.Model) -> None:
-    opsets = {(n.domain, n.version) for n in walk(model.graph) if not is_custom(n)}
+    nodes = [node for node in walk(model.graph) if not is_custom(node)]
+    opsets = {(node.domain, node.version) for node in nodes}
     for domain, opset in opsets:
         if domain in NEWEST_OPSETS:
             _check_opset(domain, opset)
@@ -66,7 +67,7 @@ def check_support(model: ir.Model) -> None:
             + "For each, write an nn.Module and decorate it, as in "
             f"@bridge.register_op({example.op_type!r}, domain={example.domain!r})."
         )
-    for node in walk(model.graph):
+    for node in nodes:
         _check_against_schema(node, node.version or 0)
 
 
@@ -89,10 +90,10 @@ def _check_opset(domain: str, opset: int | None) -> None:
 def _check_against_schema(node: ir.Node, opset: int) -> None:
     # Some exporters use an operator under an opset that predates it.
     schema = schema_at(node.domain, node.op_type, opset) or newest_schema(node.domain, node.op_type)
-    if schema is None or is_custom(node):
+    if schema is None:
         return
     types = attribute_types(schema)
-    for name, given in node.attributes.items():
+    for name, given in node.attributes.data.items():
         if name not in types:
             raise UnsupportedError(
                 f"In {label(node)}, the attribute {name!r} is not one that the operator has at "
@@ -100,7 +101,7 @@ def _check_against_schema(node: ir.Node, opset: int) -> None:
             )
         if isinstance(given.value, bytes) or given.is_ref():
             raise InvalidModelError(f"In {label(node)}, the attribute {name!r} is not readable.")
-        if given.type == ir.AttributeType.TENSOR:
+        if given.type == ir.AttributeType.TENSOR and node.op_type != "Constant":
             checked_shape(given.value)
         if given.type != types[name]:
             raise InvalidModelError(

@@ -5,7 +5,7 @@ import posixpath
 import uuid
 from collections import Counter
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
 import onnx
@@ -16,11 +16,18 @@ from numpy.typing import NDArray
 from ..errors import InvalidModelError
 from .hub import HubFile
 
+Kind = TypeVar("Kind")
+
 MAP_ABOVE = 1 << 30
 """Bytes of external data above which weights stay mapped, unless `mmap` says otherwise."""
 _SMALLEST_MAPPED = 1 << 14
 _MOST_REUSE = 16
 """How many times over a file's bytes may be claimed by tensors."""
+
+
+def is_a(tensor: object, cls: type[Kind]) -> TypeGuard[Kind]:
+    """onnx-ir's tensor classes are protocols, on which a failing isinstance takes 50 us."""
+    return cls in type(tensor).__mro__
 
 
 def map_file(path: Path) -> NDArray[np.uint8]:
@@ -80,7 +87,7 @@ class Storage:
         return location
 
     def resolved(self, tensor: Any) -> ir.TensorProtocol:
-        if not isinstance(tensor, ir.ExternalTensor):
+        if not is_a(tensor, ir.ExternalTensor):
             return tensor  # type: ignore[no-any-return]
         if tensor.dtype in (ir.DataType.STRING, ir.DataType.UNDEFINED):
             raise InvalidModelError(f"The external tensor {tensor.name!r} has no numeric type.")
@@ -100,18 +107,19 @@ class Storage:
         holders: list[Any] = [function.attributes for function in model.functions.values()]
         for graph in roots:  # Grows while it is read.
             for value in graph.initializers.values():
-                value.const_value = self.resolved(value.const_value)
+                if is_a(value.const_value, ir.ExternalTensor):
+                    value.const_value = self.resolved(value.const_value)
             for node in graph:
                 if node.attributes:
                     holders.append(node.attributes)
-                    for given in node.attributes.values():
+                    for given in node.attributes.data.values():
                         if given.value is not None and given.type == ir.AttributeType.GRAPH:
                             roots.append(given.value)
                         elif given.value is not None and given.type == ir.AttributeType.GRAPHS:
                             roots.extend(given.value)
         for attributes in holders:
-            for name, given in list(attributes.items()):
-                if isinstance(given.value, ir.ExternalTensor):
+            for name, given in list(attributes.data.items()):
+                if is_a(given.value, ir.ExternalTensor):
                     attributes[name] = ir.AttrTensor(name, self.resolved(given.value))
                 elif given.type == ir.AttributeType.TENSORS and not given.is_ref():
                     attributes[name] = ir.AttrTensors(name, [*map(self.resolved, given.value)])

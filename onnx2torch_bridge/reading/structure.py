@@ -1,6 +1,7 @@
 """Checks that a model's graphs are well formed, and sorts their nodes."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
@@ -15,12 +16,12 @@ def check_depth(depth: int) -> None:
         raise UnsupportedError(f"Subgraphs are nested more than {DEEPEST_NESTING} levels deep.")
 
 
-def subgraphs(node: ir.Node) -> list[ir.Graph]:
-    return [
-        given.value
-        for given in node.attributes.values()
-        if given.type == ir.AttributeType.GRAPH and not given.is_ref()
-    ]
+def subgraphs(node: ir.Node) -> Sequence[ir.Graph]:
+    # Every pass asks this of every node, and the mapping's own methods are slow.
+    attributes = node.attributes.data
+    if not attributes:
+        return ()
+    return [given.value for given in attributes.values() if type(given.value) is ir.Graph]
 
 
 def check_structure(model: ir.Model) -> None:

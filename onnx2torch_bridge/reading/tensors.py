@@ -12,7 +12,7 @@ from torch.utils.dlpack import from_dlpack
 
 from ..errors import InvalidModelError
 from ..ops import dtypes
-from .storage import StoredTensor
+from .storage import StoredTensor, is_a
 
 Data = torch.Tensor | NDArray[np.object_]
 """A tensor as operators see it. Strings are numpy arrays of str."""
@@ -31,10 +31,10 @@ def view_tensor(tensor: ir.TensorProtocol) -> Data:
 def read_array(tensor: ir.TensorProtocol) -> NDArray[Any]:
     shape = checked_shape(tensor)
     try:
-        if isinstance(tensor, ir.StringTensor):
+        if is_a(tensor, ir.StringTensor):
             return np.array(list(tensor.string_data()), dtype=object).reshape(shape)
         # onnx-ir would make up zeros.
-        if isinstance(tensor, ir.TensorProtoTensor) and 0 not in shape and _is_blank(tensor.raw):
+        if is_a(tensor, ir.TensorProtoTensor) and 0 not in shape and _is_blank(tensor.raw):
             raise ValueError("it has no data")
         array: NDArray[Any] = tensor.numpy()
     except (ValueError, TypeError, AssertionError) as error:
@@ -67,7 +67,7 @@ def _is_blank(proto: onnx.TensorProto) -> bool:
 
 def stays_mapped(tensor: ir.TensorProtocol) -> bool:
     """Whether a module may keep, and write to, what `view_tensor` gives."""
-    return isinstance(tensor, StoredTensor) and tensor.stays_mapped
+    return is_a(tensor, StoredTensor) and tensor.stays_mapped
 
 
 def from_numpy(array: NDArray[Any]) -> Data:

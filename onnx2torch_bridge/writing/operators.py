@@ -12,7 +12,7 @@ from torch import nn
 from ..errors import ExportError
 from ..ops import dtypes
 from ..ops.base import BRIDGE, CONTEXT_KEYWORDS, Op, Placed
-from ..passes.editing import attribute, input_at, set_attribute
+from ..passes.editing import attribute, input_at, make_attribute, set_attribute
 from ..passes.schemas import attribute_types, newest_schema
 from ..reading.tensors import to_numpy
 from .emitter import Emitter
@@ -64,9 +64,7 @@ def _attribute(name: str, value: Any, declared: int | None) -> ir.Attr:
         if declared == ir.AttributeType.INT and value != int(value):
             raise ExportError(f"Only opset 1 has a fractional {name!r}, such as {value}.")
         return ir.Attr(name, ir.AttributeType(declared), value)
-    if value == ():
-        return ir.AttrInt64s(name, ())
-    return ir.convenience.convert_attribute(name, value)
+    return make_attribute(name, value)
 
 
 def write_bridge_step(out: Emitter, step: Any, args: Sequence[Any]) -> ir.Value:

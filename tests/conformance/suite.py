@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 from onnx.backend.test import BackendTest
 
-EXPECTED_FAILURES = tomllib.loads((Path(__file__).parent / "expected_failures.toml").read_text())
+_GROUPS = tomllib.loads((Path(__file__).parent / "expected_failures.toml").read_text())["failures"]
+EXPECTED_FAILURES = {name: group["why"] for group in _GROUPS for name in group["cases"]}
+RANDOM_CASES = {name for group in _GROUPS if group.get("random") for name in group["cases"]}
 
 
 def cases(backend, *categories):
