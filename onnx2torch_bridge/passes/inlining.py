@@ -22,7 +22,7 @@ def inline_functions(model: ir.Model) -> None:
         raise UnsupportedError(
             f"The model's functions expand to more than {LARGEST_EXPANSION:,} nodes."
         )
-    RemoveUnusedFunctionsPass()(model)
+    RemoveUnusedFunctionsPass()(model)  # type: ignore[no-untyped-call]
     for function in model.functions.values():
         # Each node carries its own opset, so functions need not agree with the model on it.
         for domain, opset in function.opset_imports.items():
