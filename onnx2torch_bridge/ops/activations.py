@@ -220,7 +220,8 @@ class BiasSplitGelu(Op):
     """The second half of the last axis gates the first."""
 
     def forward(self, input: Tensor, bias: Tensor) -> Tensor:
-        value, gate = (input + bias).unflatten(-1, (2, -1)).unbind(-2)
+        halves: Tensor = (input + bias).unflatten(-1, (2, -1))
+        value, gate = halves.unbind(-2)
         return value * F.gelu(gate)
 
 
