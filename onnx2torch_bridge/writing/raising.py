@@ -138,6 +138,8 @@ class _Raiser:
         origin = self.out.origin
         known = origin.inputs[index] if origin and index < len(origin.inputs) else (0, None)
         kind = known[0] or natural_type(given)
+        if origin and origin.op_type in ("Clip", "Pad") and kind == dtypes.FLOAT:
+            kind = origin.inputs[0][0] or kind  # As attributes they were floats, whatever the data.
         if (
             isinstance(module, Placed)
             or convention(type(module).__mro__[0]).slot(index) is Slot.INDEX

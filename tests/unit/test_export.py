@@ -282,3 +282,14 @@ def test_maps_survive():
     exported = bridge.export(bridge.convert(model))
     assert exported.graph.output == model.graph.output
     assert_same(run_onnxruntime(exported, feeds), run_bridge(model, feeds))
+
+
+@pytest.mark.parametrize(
+    ("op_type", "attributes"),
+    [("Clip", {"min": -0.5}), ("Pad", {"pads": [0, 1, 0, 1], "value": 2.0})],
+)
+def test_old_float_attributes_take_the_type_of_the_data(op_type, attributes):
+    model, feeds = node_model(op_type, [X.astype(np.float64)], attributes, opset=9)
+    exported = bridge.export(bridge.convert(model), opset=13)
+    onnx.checker.check_model(exported, full_check=True)
+    assert_same(run_onnxruntime(exported, feeds), run_bridge(model, feeds))

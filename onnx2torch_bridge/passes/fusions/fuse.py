@@ -7,12 +7,14 @@ from ..opsets.softmax import drop_needless_flattening
 from ..tidying import remove_unused_nodes
 from .attention import fuse_attention
 from .gelu import fuse_gelu
+from .log_softmax import fuse_log_softmax
 from .normalization import fuse_normalization
 
 # Each fusion starts from the rarest operator of its pattern.
 _FUSIONS = {
     "Erf": fuse_gelu,
     "Tanh": fuse_gelu,
+    "Log": fuse_log_softmax,
     "Sqrt": fuse_normalization,
     "Softmax": fuse_attention,
 }
