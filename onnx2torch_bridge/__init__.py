@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from .exporting import export as export
     from .inspection import inspect as inspect
     from .lowering.module import ConvertedModule as ConvertedModule
+    from .lowering.unfreezing import unfreeze_quantized as unfreeze_quantized
     from .ops.registry import register_op as register_op
     from .validation.verification import verify as verify
 
@@ -20,6 +21,7 @@ _HOMES = {
     "export": ".exporting",
     "inspect": ".inspection",
     "register_op": ".ops.registry",
+    "unfreeze_quantized": ".lowering.unfreezing",
     "verify": ".validation.verification",
 }
 

@@ -18,6 +18,8 @@ from ..reading.value_types import with_floats
 from .calling import Input, bind_arguments
 from .origin import INPUT, ORIGIN, ModelInfo
 from .saving import get_state, set_state
+from .scope import Scope
+from .scoped_calls import run_through_scopes
 from .tracing import trace_shapes
 
 
@@ -26,6 +28,7 @@ class Subgraph(fx.GraphModule):
 
     def __init__(self, root: nn.Module | None = None, graph: fx.Graph | None = None) -> None:
         super().__init__(root or nn.Module(), graph or fx.Graph(), self.public_class().__name__)
+        self._watched: list[Scope] = []
 
     @classmethod
     def public_class(cls) -> type[Self]:
@@ -36,7 +39,17 @@ class Subgraph(fx.GraphModule):
         code = super().recompile()
         # fx's own __call__ prints generated source to stderr when a node fails.
         type(self).__call__ = nn.Module.__call__  # type: ignore[method-assign]
+        type(self).forward = self._wrapped(type(self).forward)
         return code
+
+    def _wrapped(self, generated: Callable[..., Any]) -> Callable[..., Any]:
+        def forward(self: Subgraph, /, *values: Any) -> Any:
+            if self._watched:
+                return run_through_scopes(self, generated, values)
+            return generated(self, *values)
+
+        forward.__code__ = forward.__code__.replace()  # As in _guarded.
+        return functools.wraps(generated)(forward)
 
     def __reduce__(self) -> Any:
         return self.public_class(), (), get_state(self)
@@ -80,14 +93,12 @@ class ConvertedModule(Subgraph):
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         return self
 
-    def recompile(self) -> PythonCode:
-        code = super().recompile()
+    def _wrapped(self, generated: Callable[..., Any]) -> Callable[..., Any]:
         inputs = []
         for node in self.graph.find_nodes(op="placeholder"):
             name, kind = node.meta.get(INPUT, (node.target, None))
             inputs.append(Input(name, str(node.target), kind))
-        type(self).forward = _guarded(type(self).forward, tuple(inputs))
-        return code
+        return _guarded(generated, tuple(inputs))
 
 
 def _cast_carefully(cast: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
@@ -107,6 +118,8 @@ def _guarded(generated: Callable[..., Any], inputs: tuple[Input, ...]) -> Callab
     def forward(self: ConvertedModule, /, *args: Any, **kwargs: Any) -> Any:
         values = bind_arguments(inputs, args, kwargs)
         try:
+            if self._watched:
+                return run_through_scopes(self, generated, values)
             return generated(self, *values)
         except (RuntimeError, ValueError, TypeError, LookupError, ArithmeticError) as error:
             _blame(error)

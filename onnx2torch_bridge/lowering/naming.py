@@ -145,7 +145,7 @@ def attach(root: nn.Module, members: Sequence[Member], reserved: Collection[str]
         owner = root
         for folder in folders:
             if folder not in owner._modules:
-                owner.add_module(folder, Scope())
+                owner.add_module(folder, Scope(root._watched))  # type: ignore[arg-type]
             owner = getattr(owner, folder)
         if isinstance(member.item, Tensor) and not isinstance(member.item, nn.Parameter):
             owner.register_buffer(name, member.item, persistent=member.persistent)

@@ -24,6 +24,7 @@ from .editing import (
     subgraphs,
     walk,
 )
+from .non_weights import is_known_table
 
 _LARGEST_NON_WEIGHT = 1024
 """Elements. Shapes, axes and scalars are read even when weights are not."""
@@ -91,6 +92,7 @@ def mark_weights(graph: ir.Graph, overrides: Mapping[str, bool]) -> None:
             value.may_be_weight = value.from_initializer or bool(
                 value.name and not initializers_only
             )
+            value.may_be_weight &= not is_known_table(value)
             value.trainable = value.may_be_weight and value.tensor.numel() > 1
             if value.name and value.name in overrides:
                 value.may_be_weight = value.trainable = overrides[value.name]

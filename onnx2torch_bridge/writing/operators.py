@@ -12,7 +12,7 @@ from torch import nn
 from ..errors import ExportError
 from ..ops import dtypes
 from ..ops.base import BRIDGE, CONTEXT_KEYWORDS, Op, Placed
-from ..passes.editing import attribute, input_at, make_attribute, set_attribute
+from ..passes.editing import Constant, attribute, input_at, make_attribute, set_attribute
 from ..passes.schemas import attribute_types, newest_schema
 from ..reading.tensors import to_numpy
 from .emitter import Emitter
@@ -84,6 +84,15 @@ def write_bridge_step(out: Emitter, step: Any, args: Sequence[Any]) -> ir.Value:
                 step.onnx_op[1], args, {}, domain=BRIDGE, ready=attributes_of(out, step)
             )
             return node.outputs[0]
+        case (_, "QuantizedWeight"):
+            levels = Constant(
+                step.levels(*(given.tensor for given in args)), step.element_type, x.name
+            )
+            attributes = {name: step.keywords().get(name) for name in step.ATTRIBUTES}
+            inputs = [levels, *args[1:]]
+            return out.add_node("DequantizeLinear", inputs, attributes, domain=step.domain).outputs[
+                0
+            ]
         case (_, "FakeQuantize"):
             return _quantize_and_back(out, step, args)
     return x  # type: ignore[no-any-return]  # ToHost
