@@ -1,0 +1,1 @@
+"""fx to fx, for optimize() only."""

@@ -1,0 +1,142 @@
+"""Linear layers and convolutions, with the addition and the activation that follow them."""
+
+from dataclasses import dataclass, field
+from math import prod
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from .. import onednn
+from ..graphs import Kernel
+from .pointwise import Activation, may_overwrite, spreads_over
+
+_LEAST_PRODUCTS = 200_000
+"""A call to oneDNN costs 10 us, in which torch's plain kernel does about this many."""
+
+
+@dataclass(eq=False, kw_only=True)
+class Layer(Kernel):
+    """activation(layer(x) + residual), where the residual is optional and may broadcast."""
+
+    weight: Tensor
+    bias: Tensor | None
+    activation: Activation | None = None
+    owns_residual: bool = False
+    """Whether nothing else reads the residual afterwards."""
+    packed: onednn.PackedWeights = field(init=False, default_factory=onednn.PackedWeights)
+
+    @property
+    def post_op(self) -> onednn.PostOp:
+        return self.activation.post_op if self.activation else onednn.NO_POST_OP
+
+    def finish(self, y: Tensor, residual: Tensor | None) -> Tensor:
+        """The steps that no kernel has taken on. `y` is the layer's own result."""
+        if residual is not None:
+            fits = residual.dtype == y.dtype and spreads_over(residual, y) and may_overwrite(y)
+            y = y.add_(residual) if fits else y + residual
+        return self.activation.apply(y, in_place=True) if self.activation else y
+
+    def multiply(self, x: Tensor, weight: Tensor, residual: Tensor | None) -> Tensor:
+        """As a product along the last axis. `weight` is this layer's, as a matrix."""
+        is_small = x.numel() * weight.shape[0] < _LEAST_PRODUCTS
+        fits = x.ndim > 1 and x.shape[-1] == weight.shape[1]
+        if is_small or not fits or not onednn.supports(x, weight):
+            return self.finish(F.linear(x, weight, self.bias), residual)
+        x, packed = x.contiguous(), self.packed.for_linear(weight)
+        if residual is None:
+            return onednn.linear(x, packed, self.bias, self.post_op)
+        return self.finish(onednn.linear(x, packed, self.bias, onednn.NO_POST_OP), residual)
+
+
+@dataclass(eq=False, kw_only=True)
+class Linear(Layer):
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return self.multiply(x, self.weight, residual)
+
+
+@dataclass(eq=False, kw_only=True)
+class Convolution(Layer):
+    """Over any number of axes. On oneDNN, results have their channels last in memory."""
+
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+    output_padding: tuple[int, ...] | None = None
+    """None unless it is transposed."""
+
+    def __post_init__(self) -> None:
+        self.is_transposed = self.output_padding is not None
+        rows, columns, *self.kernel = self.weight.shape
+        sides = (
+            (rows, columns * self.groups) if self.is_transposed else (columns * self.groups, rows)
+        )
+        self.in_channels, self.out_channels = sides
+        self.is_pointwise = (
+            prod((*self.kernel, *self.stride, self.groups)) == 1
+            and not any(self.padding)
+            and not self.is_transposed
+        )
+        # oneDNN takes a signal as an image of one row.
+        lead = (1,) * (2 - len(self.kernel))
+        none = (0,) * len(lead)
+        self.geometry = onednn.Geometry(
+            none + self.padding,
+            lead + self.stride,
+            lead + self.dilation,
+            self.groups,
+            self.output_padding and none + self.output_padding,
+        )
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        if x.ndim != self.weight.ndim:
+            raise ValueError(f"the input has rank {x.ndim}, and the weight {self.weight.ndim}")
+        shape = self.output_shape(x)
+        fits = x.shape[1] == self.in_channels and min(shape) > 0
+        if x.ndim > 4 or not fits or not onednn.supports(x, self.weight):
+            return self.finish(self._plain(x), residual)
+        if residual is not None and (residual.shape, residual.dtype) != (shape, x.dtype):
+            return self.finish(self._fast(x, None, activate=False), residual)
+        return self._fast(x, residual, activate=True)
+
+    def output_shape(self, x: Tensor) -> tuple[int, ...]:
+        sizes = []
+        for axis, size in enumerate(x.shape[2:]):
+            reach = (self.kernel[axis] - 1) * self.dilation[axis] - 2 * self.padding[axis]
+            if self.output_padding is None:
+                sizes.append((size - reach - 1) // self.stride[axis] + 1)
+            else:
+                sizes.append((size - 1) * self.stride[axis] + reach + self.output_padding[axis] + 1)
+        return x.shape[0], self.out_channels, *sizes
+
+    def _plain(self, x: Tensor) -> Tensor:
+        window = (self.stride, self.padding, self.dilation, self.is_transposed)
+        extra = self.output_padding or (0,) * len(self.kernel)
+        return torch.convolution(x, self.weight, self.bias, *window, extra, self.groups)
+
+    def _fast(self, x: Tensor, residual: Tensor | None, activate: bool) -> Tensor:
+        if self.is_pointwise and residual is None and activate:
+            return self.multiply(x.movedim(1, -1), self.weight.flatten(1), None).movedim(-1, 1)
+        image = _channels_last(x)
+        packed = self.packed.for_convolution(self.weight, self.geometry, image.shape)
+        layer = (image, packed, self.bias, self.geometry)
+        if residual is None or self.is_transposed:
+            is_whole = activate and residual is None
+            y = onednn.convolve(*layer, self.post_op if is_whole else onednn.NO_POST_OP)
+            y = y if x.ndim == 4 else y.squeeze(2)
+            return y if residual is None else self.finish(y, residual)
+        relu = self.post_op[0] == "relu"
+        in_place = self.owns_residual and may_overwrite(residual)
+        y = onednn.convolve_add(*layer, _channels_last(residual), relu=relu, in_place=in_place)
+        y = y if x.ndim == 4 else y.squeeze(2)
+        return y if relu else self.finish(y, None)
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    """As an image. Axes of size 1 get their strides too, as torch reads the layout from those."""
+    image = x if x.ndim == 4 else x.unsqueeze(2)
+    image = image.contiguous(memory_format=torch.channels_last)
+    _, channels, height, width = image.shape
+    strides = (height * width * channels, 1, width * channels, channels)
+    return image if image.stride() == strides else image.as_strided(image.shape, strides)

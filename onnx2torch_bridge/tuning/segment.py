@@ -1,0 +1,76 @@
+"""A run of steps whose calls depend on shapes alone, with a shortcut for each shape that recurs."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from torch import Tensor
+
+from . import onednn
+from .cache import BoundedCache
+from .options import Options
+from .recording import current, record
+from .steps import Listing
+
+SHAPES = 16
+"""How many shapes a segment keeps a shortcut for."""
+_CALLS_TO_EARN_A_PLACE = 2
+_CALLS_TO_TAKE_A_PLACE = 64
+"""Recording costs several calls' time, so a crowd of shapes must not keep evicting each other."""
+
+
+class Segment:
+    def __init__(self, listing: Listing, options: Options) -> None:
+        self.listing = listing
+        self.options = options
+        self.shortcuts: BoundedCache[Callable[..., Any]] = BoundedCache(SHAPES)
+        self._calls: BoundedCache[int] = BoundedCache(16 * SHAPES)
+        self._general = listing.function()
+
+    def __reduce__(self) -> Any:
+        return type(self), (self.listing, self.options)
+
+    def __call__(self, *args: Any) -> Any:
+        key = None if current.recorder else _key(args)
+        if key is None:
+            return self._general(*args)
+        shortcut = self.shortcuts.get(key)
+        if shortcut is None:
+            return self._without_shortcut(key, args)
+        try:
+            return shortcut(*args)
+        except (RuntimeError, IndexError):
+            self._general(*args)  # It fails too, and knows which ONNX node it was in.
+            raise
+
+    def _without_shortcut(self, key: Hashable, args: tuple[Any, ...]) -> Any:
+        calls = self._calls.put(key, (self._calls.get(key) or 0) + 1)
+        has_room = len(self.shortcuts) < SHAPES
+        if calls < (_CALLS_TO_EARN_A_PLACE if has_room else _CALLS_TO_TAKE_A_PLACE):
+            return self._general(*args)
+        self._calls.put(key, 0)
+        results, listing = record(self._general, args)
+        self.shortcuts.put(key, self._general if listing is None else _direct(listing))
+        return results
+
+
+def _direct(listing: Listing) -> Callable[..., Any]:
+    for step in listing.steps:
+        step.function = onednn.without_wrapper(step.function)
+    return listing.function()
+
+
+def _key(args: tuple[Any, ...]) -> Hashable | None:
+    """All that the calls may depend on. None if there are strings, sequences or the like."""
+    key: list[Hashable] = []
+    for arg in args:
+        if type(arg) is Tensor:
+            key += (arg.shape, arg.stride(), arg.dtype, arg.device)
+        elif arg is None or isinstance(arg, int):
+            key.append(arg)
+        elif isinstance(arg, float):
+            key.append(arg.hex())  # NaN is not equal to itself, and -0.0 is equal to 0.0.
+        elif isinstance(arg, tuple) and all(isinstance(item, int | float) for item in arg):
+            key.append(repr(arg))
+        else:
+            return None
+    return tuple(key)
