@@ -1,6 +1,5 @@
 """The models that are timed, and their inputs."""
 
-import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +11,7 @@ from torch import nn
 import onnx2torch_bridge as bridge
 from model_zoo.downloads import Store, Unavailable
 from model_zoo.oracle import Feeds, open_session
-from model_zoo.suite import RECIPES, Recipe, _make
+from model_zoo.suite import RECIPES, Recipe, built_folder
 from onnx2torch_bridge.validation.data_sets import read_data_set
 
 from . import networks
@@ -36,7 +35,10 @@ class Model:
     network: Callable[[], nn.Module] | None = None
     quantised: bool = False
     trains: bool = False
+    exports: bool = False
     mostly_3x3: bool = False
+    timed: bool = True
+    """If not, it counts only towards coverage."""
     held_out: bool = False
     """Never used in tuning, so it shows what a user's own model can expect."""
 
@@ -69,14 +71,7 @@ def shared_folder(relative: str) -> Path:
 
 
 def made_folder(name: str, recipe: Recipe | None = None) -> Path:
-    folder = Store().cache / name
-    if not folder.exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            Path(scratch, name).mkdir()
-            _make(recipe or RECIPES[name][0], Path(scratch, name))
-            Path(scratch, name).rename(folder)
-    return folder
+    return built_folder(name, recipe or RECIPES[name][0], Store())
 
 
 def _batch(size: int, feeds: Feeds) -> Feeds:
@@ -139,13 +134,21 @@ def _shared(relative: str, inputs: Mapping[str, Resize], **traits: bool) -> Mode
 
 
 _SENTENCES = {"16 tokens": partial(_tokens, 1, 16), "8x128 tokens": partial(_tokens, 8, 128)}
+_RECORDED: dict[str, Resize] = {"as recorded": dict}
 _ALL = (
     _classifier("resnet18", "resnet18", trains=True),
-    _classifier("resnet50", "resnet50"),
+    _classifier("resnet50", "resnet50", exports=True),
     _classifier("mobilenet-v2", "mobilenet_v2", trains=True),
     _classifier("vgg16", "vgg16", large=4, mostly_3x3=True),
     _classifier("vit-s", "vit_small_patch16_224", large=4),
-    _made("minilm", _SENTENCES, trains=True),
+    Model(
+        "minilm",
+        partial(made_folder, "minilm"),
+        _SENTENCES,
+        networks.MiniLM,
+        trains=True,
+        exports=True,
+    ),
     _made("minilm-int8", _SENTENCES, quantised=True),
     _made("resnet18-qdq", _batches(1, 8), quantised=True),
     _shared("models/ppocr-v4-rec", _batches(1, 8)),
@@ -168,5 +171,21 @@ _ALL = (
     _classifier("squeezenet", "squeezenet1_1", held_out=True),
     _made("whisper-encoder", _batches(1), held_out=True),
     _shared("models/magika", _batches(1, 16), held_out=True),
+    *(
+        _shared(relative, _RECORDED, timed=False)
+        for relative in ("zoo/mnist-12", "models/ppocr-v2-cls", "models/ultraface-320")
+    ),
+    _shared("models/shufflenet-v2-int8", _RECORDED, timed=False, quantised=True),
+    *(
+        _made(name, _RECORDED, timed=False)
+        for name in (
+            "minilm-fused",
+            "minilm-int4",
+            "ssdlite",
+            "mask-rcnn-torchvision",
+            "merged-decoder",
+        )
+    ),
+    _made("resnet18-qoperator", _RECORDED, timed=False, quantised=True),
 )
 MODELS = {model.name: model for model in _ALL}

@@ -8,8 +8,7 @@ import torch
 from torch import nn
 
 from model_zoo.oracle import Feeds
-from model_zoo.recipes.vision import _export as export_traced
-from model_zoo.recipes.vision import _photographs as photographs
+from model_zoo.recipes.vision import export_traced, photographs
 
 
 def classifier(name: str) -> nn.Module:
@@ -60,3 +59,20 @@ def tagger_recipe(model: Path) -> list[Feeds]:
     frames = np.random.default_rng(0).standard_normal((2, 100, 80), np.float32)
     export_traced(Tagger().eval(), frames[:1], model, ["scores"], {"image": {0: "batch"}})
     return [{"image": frames}]
+
+
+class MiniLM(nn.Module):
+    """The network that the published file was exported from, with its weights."""
+
+    def __init__(self) -> None:
+        from transformers import BertModel
+
+        super().__init__()
+        self.encoder = BertModel.from_pretrained(
+            "sentence-transformers/all-MiniLM-L6-v2", add_pooling_layer=False
+        )
+
+    def forward(self, ids: torch.Tensor, mask: torch.Tensor, types: torch.Tensor) -> torch.Tensor:
+        encoded = self.encoder(input_ids=ids, attention_mask=mask, token_type_ids=types)
+        states: torch.Tensor = encoded.last_hidden_state
+        return states

@@ -56,10 +56,20 @@ class Results:
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(json.dumps(asdict(self), indent=1) + "\n")
 
+    def of_job(self, section: str, model: str) -> list[Record]:
+        """A job that had no figures at all is worth trying again, so it counts as absent."""
+        return [r for r in self.records if (r.section, r.model) == (section, model) and r.measure]
+
     def replace(self, records: list[Record]) -> None:
-        """Whole rows go, so that the figures in one always come from the same run."""
-        rows = {(r.section, r.model, r.measure) for r in records}
-        kept = [r for r in self.records if (r.section, r.model, r.measure) not in rows]
+        """Whole rows go, so that the figures in one always come from the same run. A record with
+        no measure stands for all of its model's rows."""
+
+        def clash(old: Record, new: Record) -> bool:
+            measures = {old.measure, new.measure}
+            same_job = (old.section, old.model) == (new.section, new.model)
+            return same_job and (len(measures) == 1 or "" in measures)
+
+        kept = [old for old in self.records if not any(clash(old, new) for new in records)]
         self.records = kept + records
 
 

@@ -16,6 +16,7 @@ from .records import Outcome, Record, noting
 from .workers import Settings, Worker, fall_idle
 
 ROUNDS = 5
+DISTURBED = "unsteady: the median is over 1.5 times the quickest call"
 
 Prepare = Callable[[str, Subject, Question, str], str]
 """In a worker: checks the contestant's answer, sets the call to time, and returns a note."""
@@ -68,7 +69,9 @@ def race(
                 if name in outcomes:
                     records.append(outcomes[name].record(*place))
                 else:
-                    records.append(Record(*place, 1e3 * median(times[name]), note=notes[name]))
+                    typical = median(times[name])
+                    note = DISTURBED if typical > 1.5 * min(times[name]) else notes[name]
+                    records.append(Record(*place, 1e3 * typical, note=note))
     return records
 
 
@@ -125,7 +128,8 @@ def prepare_training(contestant: str, subject: Subject, question: Question, devi
 
 
 def _take_turn(seconds: float) -> list[float]:
-    call, times = _held.call, []
+    call = _held.call
+    times: list[float] = []
     with torch.inference_mode(not _held.trains):
         now = time.perf_counter()
         end = now + seconds

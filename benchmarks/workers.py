@@ -58,6 +58,7 @@ class Worker:
         try:
             self._pipe.send((function, arguments))
         except OSError:
+            self.close()
             raise Outcome("failed", "its process had ended") from None
         return self._result
 
@@ -73,6 +74,9 @@ class Worker:
         if isinstance(result, Outcome):
             raise result
         return result
+
+    def is_alive(self) -> bool:
+        return not self._pipe.closed
 
     def close(self) -> None:
         self._pipe.close()
@@ -93,7 +97,9 @@ def alone(settings: Settings, function: Callable[..., T], *arguments: Any) -> T:
 
 def _serve(pipe: Connection, threads: int) -> None:
     warnings.simplefilter("ignore")
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Exporters and converters print their progress.
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    for stream in (1, 2):  # Exporters and compilers print progress, and whole graphs on failure.
+        os.dup2(nowhere, stream)
     torch.set_num_threads(threads)
     gc.collect()  # Takes the fork's copy-on-write faults now, before any clock starts.
     while True:
