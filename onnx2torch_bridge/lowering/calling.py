@@ -24,6 +24,13 @@ class Input:
     type: ValueType | None
     """None for an input that the user added to the graph."""
 
+    def dynamic_shape(self) -> dict[int, Any] | None:
+        """Named Dims would refuse the limits that a model sets itself, such as a longest text."""
+        if not isinstance(self.type, TensorType) or self.type.element_type == dtypes.STRING:
+            return None
+        sizes = enumerate(self.type.shape or ())
+        return {axis: torch.export.Dim.AUTO for axis, size in sizes if not isinstance(size, int)}
+
 
 def bind_arguments(
     inputs: Sequence[Input], args: Sequence[Any], kwargs: Mapping[str, Any]

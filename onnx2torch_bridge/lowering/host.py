@@ -279,12 +279,30 @@ class HostEmitter:
         if op_type in _ROUNDINGS:
             whole = self._call(_ROUNDINGS[op_type], *operands, kind=dtypes.INT64)
             return self._call(torch.sym_float, whole, kind=kind)
+        if op_type == "Div" and kind == dtypes.FLOAT and self._is_whole_division(operands):
+            return self._call(host.whole_div, *operands, kind=kind)
         function = _ARITHMETIC.get(op_type) or self._division(operands, kind)
         if len(operands) == 1 and op_type not in ("Min", "Max"):
             result = self._call(function, *operands, kind=kind)
         else:
             result = reduce(lambda a, b: self._call(function, a, b, kind=kind), operands)
-        return self._call(host.float32, result, kind=kind) if kind == dtypes.FLOAT else result
+        if kind != dtypes.FLOAT or self._needs_no_rounding(operands):
+            return result
+        return self._call(host.float32, result, kind=kind)
+
+    def _needs_no_rounding(self, operands: list[Any]) -> bool:
+        """Whether a float32 step gives the same in doubles. torch.export pins what is rounded."""
+        op_type = self._node.op_type
+        factors = {"Mul": operands, "Div": operands[1:]}.get(op_type, ())
+        return op_type in ("Neg", "Abs", "Min", "Max") or any(map(_is_power_of_two, factors))
+
+    def _is_whole_division(self, operands: list[Any]) -> bool:
+        """Of whole numbers, with only the quotient's floor or ceiling wanted."""
+        return all(map(_is_whole, operands)) and all(
+            is_op(use.node, *_ROUNDINGS)
+            or (is_op(use.node, "Cast") and attribute(use.node, "to") in _INTEGERS)
+            for use in self._node.outputs[0].uses()
+        )
 
     def _division(self, operands: list[Any], kind: int) -> Callable[..., Any]:
         op_type = self._node.op_type
@@ -347,3 +365,18 @@ class HostEmitter:
         if isinstance(a, tuple) and isinstance(b, tuple):
             return a + b
         return self._call(operator.concat, a, b, kind=dtypes.INT64)
+
+
+def _is_whole(item: Any) -> bool:
+    if not isinstance(item, fx.Node):
+        return bool(item % 1 == 0)
+    source = item.args[0] if item.target in (host.float32, torch.sym_float) else None
+    return isinstance(source, fx.Node) and source.meta.get(ELEMENT_TYPE) in _INTEGERS
+
+
+def _is_power_of_two(item: Any) -> bool:
+    """Of moderate size, so that scaling by it neither overflows nor underflows."""
+    if isinstance(item, fx.Node):
+        return False
+    fraction, exponent = math.frexp(abs(item))
+    return fraction == 0.5 and abs(exponent) < 32

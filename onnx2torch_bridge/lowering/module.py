@@ -17,7 +17,7 @@ from ..reading.signature import Signature
 from ..reading.value_types import with_floats
 from .calling import Input, bind_arguments
 from .origin import INPUT, ORIGIN, ModelInfo
-from .saving import get_state, set_state
+from .saving import get_state, reduce_container, set_state
 from .scope import Scope
 from .scoped_calls import run_through_scopes
 from .tracing import trace_shapes
@@ -52,7 +52,7 @@ class Subgraph(fx.GraphModule):
         return functools.wraps(generated)(forward)
 
     def __reduce__(self) -> Any:
-        return self.public_class(), (), get_state(self)
+        return reduce_container(self.public_class(), get_state(self))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         set_state(self, state)
@@ -85,6 +85,21 @@ class ConvertedModule(Subgraph):
         rule = functools.partial(trace_shapes, self, inputs)
         return replace(self._signature, inputs=inputs, outputs=outputs, shape_rule=rule)
 
+    @property
+    def dynamic_shapes(self) -> dict[str, Any]:
+        """For torch.export and torch.onnx.export: frees each size that the signature leaves open.
+
+        torch fixes a size that is 0 or 1 in the example, so give larger ones.
+        """
+        return {each.parameter: each.dynamic_shape() for each in self._inputs()}
+
+    def _inputs(self) -> tuple[Input, ...]:
+        inputs = []
+        for node in self.graph.find_nodes(op="placeholder"):
+            name, kind = node.meta.get(INPUT, (node.target, None))
+            inputs.append(Input(name, str(node.target), kind))
+        return tuple(inputs)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         probes = {fn(torch.empty(0, dtype=dtype)).dtype for dtype in (torch.float32, torch.float64)}
         if len(probes) == 1:
@@ -94,11 +109,7 @@ class ConvertedModule(Subgraph):
         return self
 
     def _wrapped(self, generated: Callable[..., Any]) -> Callable[..., Any]:
-        inputs = []
-        for node in self.graph.find_nodes(op="placeholder"):
-            name, kind = node.meta.get(INPUT, (node.target, None))
-            inputs.append(Input(name, str(node.target), kind))
-        return _guarded(generated, tuple(inputs))
+        return _guarded(generated, self._inputs())
 
 
 def _cast_carefully(cast: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
@@ -108,7 +119,7 @@ def _cast_carefully(cast: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
     if tensor.itemsize == 1:  # float8 is a form of quantisation, like int8.
         return tensor.to(result.device)
     largest = torch.finfo(result.dtype).max
-    if isinstance(tensor, nn.Parameter) or largest >= torch.finfo(tensor.dtype).max:
+    if largest >= torch.finfo(tensor.dtype).max:
         return result
     # A mask of -3.4e38 would become -inf, and 0 times that is NaN.
     return cast(tensor.clamp(-largest, largest).where(tensor.isfinite(), tensor))

@@ -7,11 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from . import dtypes
+from . import capturing, dtypes
 from .base import HostBool, HostInt, Op, check_choice, first, op
+from .capturing import Values
 from .shapes import positive_axis, stack, unstack
 
 Shapes = tuple[tuple[int | None, ...] | None, ...]
+Ways = list[tuple[int, int]]
+"""For each scanned tensor, its axis and the stride along that: 1 or -1."""
+
+_MOST_ROWS = 2**20
+"""A larger trip count stands for none, as does the largest int64 that exporters write."""
 
 
 def split_captured(arguments: Sequence[Any], captures: int) -> tuple[Sequence[Any], Sequence[Any]]:
@@ -27,7 +33,10 @@ class If(Op):
     outputs: int | None = None
 
     def forward(self, cond: HostBool, *captured: Any) -> Any:
-        results = self.then_branch(*captured) if cond else self.else_branch(*captured)
+        if capturing.needs_one_graph() and capturing.depends_on_data(cond):
+            results = capturing.branch(cond, self.then_branch, self.else_branch, captured)
+        else:
+            results = self.then_branch(*captured) if cond else self.else_branch(*captured)
         _check_results(results, self.outputs)
         return first(len(results), *results)
 
@@ -84,9 +93,18 @@ class Loop(_Iterating):
         carried, outputs = len(state), len(self.output_types)
         steps: list[Sequence[Any]] = []
         going = True if cond is None else cond
-        while going and (m is None or len(steps) < m):
+        may_capture = capturing.needs_one_graph() and capturing.are_tensors(state)
+        while True:
+            more = going if m is None else going & (len(steps) < m)
+            # A first step in Python shows whether the state keeps its shape.
+            is_open = may_capture and steps and m is not None and capturing.is_symbolic(m)
+            if is_open or (may_capture and capturing.depends_on_data(more)):
+                return first(outputs, *self._captured(m, going, state, captured, steps))
+            if not more:
+                break
             going, *results = self.body(len(steps), True, *state, *captured)
             _check_results(results, outputs)
+            may_capture = may_capture and capturing.have_same_shapes(state, results[:carried])
             state = results[:carried]
             steps.append(results[carried:])
         if steps:
@@ -94,6 +112,24 @@ class Loop(_Iterating):
         else:
             scans = [self._no_steps(index, self.body_shapes) for index in range(carried, outputs)]
         return first(outputs, *state, *scans)
+
+    def _captured(
+        self, m: int | None, going: bool, state: Values, captured: Values, steps: list[Values]
+    ) -> Values:
+        """The remaining steps, as one of torch's loops."""
+        tables = []
+        for index in range(len(state), len(self.output_types)):
+            if m is None or (not capturing.is_symbolic(m) and m > _MOST_ROWS):
+                raise ValueError("torch's loops cannot collect scan outputs without a trip count")
+            rows = [step[index - len(state)] for step in steps]
+            done = stack(rows, 0) if rows else self._no_steps(index, self.body_shapes)
+            blank = done.new_zeros((torch.sym_max(m - len(rows), 0), *done.shape[1:]))
+            tables.append(torch.cat((done, blank)))
+        outer = capturing.copies(captured)
+        state, scans = capturing.loop(
+            lambda i, now: self.body(i, True, *now, *outer), len(steps), m, going, state, tables
+        )
+        return *state, *scans
 
 
 @op
@@ -122,6 +158,10 @@ class Scan(_Iterating):
         state = own[:carried]
         ways_in = _ways(self.scan_input_axes, self.scan_input_directions, self.num_scan_inputs)
         ways_out = _ways(self.scan_output_axes, self.scan_output_directions, outputs - carried)
+        if capturing.needs_one_graph() and capturing.are_tensors(own):
+            length = own[carried].shape[ways_in[0][0]]
+            if capturing.is_symbolic(length):
+                return first(outputs, *self._captured(own, captured, ways_in, ways_out))
         sources = [
             unstack(scanned, axis)[::stride]
             for scanned, (axis, stride) in zip(own[carried:], ways_in, strict=True)
@@ -145,11 +185,31 @@ class Scan(_Iterating):
             ]
         return first(outputs, *state, *scans)
 
+    def _captured(self, own: Values, captured: Values, ways_in: Ways, ways_out: Ways) -> Values:
+        """As torch's scan, for a length that is to stay free."""
+        carried, outer = len(own) - self.num_scan_inputs, capturing.copies(captured)
+
+        def step(state: Values, elements: Values) -> tuple[Values, Values]:
+            results = self.body(*state, *elements, *outer)
+            _check_results(results, len(self.output_types))
+            return results[:carried], results[carried:]
+
+        sources = [
+            _along_first(scanned.movedim(axis, 0), stride)
+            for scanned, (axis, stride) in zip(own[carried:], ways_in, strict=True)
+        ]
+        state, stacked = capturing.scan(step, own[:carried], sources)
+        scans = [
+            _along_first(each, stride).movedim(0, axis)
+            for each, (axis, stride) in zip(stacked, ways_out, strict=True)
+        ]
+        return *state, *scans
+
     def _step_shapes(
         self,
         state: Sequence[Any],
         scanned: Sequence[Any],
-        ways: list[tuple[int, int]],
+        ways: Ways,
         captured: Sequence[Any],
     ) -> Shapes:
         """The shapes that a step would give, from a run on tensors that have no data."""
@@ -168,10 +228,11 @@ class Scan(_Iterating):
             return self.body_shapes
 
 
-def _ways(
-    axes: tuple[int, ...] | None, directions: tuple[int, ...] | None, count: int
-) -> list[tuple[int, int]]:
-    """For each scanned tensor, its axis and the stride along that: 1 or -1."""
+def _along_first(tensor: Tensor, stride: int) -> Tensor:
+    return tensor if stride > 0 else tensor.flip(0)
+
+
+def _ways(axes: tuple[int, ...] | None, directions: tuple[int, ...] | None, count: int) -> Ways:
     axes, directions = axes or (0,) * count, directions or (0,) * count
     if not len(axes) == len(directions) == count:
         raise ValueError(f"axes {axes} and directions {directions} are not for {count} tensors")

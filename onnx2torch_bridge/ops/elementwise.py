@@ -1,7 +1,6 @@
 """Arithmetic, element by element."""
 
 from functools import reduce
-from math import inf
 from typing import Annotated, Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from . import unsigned
 from .base import MICROSOFT, Op, Slot, check_choice, op
-from .precision import as_real, widened
+from .precision import as_real, saturated, widened
 from .rows import Row, row
 from .unsigned import SIGNED, in_order, on_bits, to_bits
 
@@ -222,6 +221,4 @@ def _bound(bound: Scalar | None, dtype: torch.dtype) -> Any:
         if isinstance(bound, float):  # Before opset 11 bounds were floats, whatever the data.
             bound = int(min(max(bound, torch.iinfo(dtype).min), torch.iinfo(dtype).max))
         return bound + torch.iinfo(SIGNED[dtype]).min if dtype in SIGNED else bound
-    if abs(bound) > torch.finfo(dtype).max:
-        return inf if bound > 0 else -inf  # torch refuses to round it.
-    return bound
+    return saturated(bound, dtype)

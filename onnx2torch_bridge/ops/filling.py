@@ -11,6 +11,7 @@ from .base import Fixed, HostFloat, HostInt, HostInts, Op, Placed, check_choice,
 from .elements import ORDINARY, by_proxy
 from .host import float32
 from .indexing import along, diagonal_numbers, wrap_negative
+from .precision import saturated
 from .shapes import positive_axis
 
 
@@ -26,10 +27,8 @@ class ConstantOfShape(Placed):
         self.fill = value.item()
 
     def forward(self, input: HostInts) -> Tensor:
-        fill, dtype = self.fill, self.made_dtype
-        if dtype != self.declared_dtype and math.isfinite(fill):
-            # In a module cast to a narrower float, a mask's -3.4e38 must stay finite.
-            fill = min(max(fill, torch.finfo(dtype).min), torch.finfo(dtype).max)
+        dtype = self.made_dtype
+        fill = self.fill if dtype == self.declared_dtype else saturated(self.fill, dtype)
         return torch.full(input, fill, dtype=dtype, device=self.anchor.device)
 
 

@@ -3,6 +3,7 @@
 Every function here also takes the symbolic numbers of torch.compile and torch.export.
 """
 
+import math
 import struct
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .base import BRIDGE, Op, Placed, check_choice, op
+from .precision import saturated
 
 
 @op(domain=BRIDGE)
@@ -39,7 +41,9 @@ class ToTensor(Placed):
 
     def forward(self, value: Any) -> Tensor:
         if not isinstance(value, tuple):
-            return torch.full((), value, dtype=self.made_dtype, device=self.anchor.device)
+            dtype = self.made_dtype
+            number = value if dtype == self.declared_dtype else saturated(value, dtype)
+            return torch.full((), number, dtype=dtype, device=self.anchor.device)
         if not value:
             return torch.empty(0, dtype=self.made_dtype, device=self.anchor.device)
         return torch.stack([self.forward(item) for item in value])
@@ -58,8 +62,28 @@ def truncating_mod(a: Any, b: Any) -> Any:
 
 def float32(number: float) -> float:
     """Rounds as float32 does: floor(10 * 0.7f) is 7 there, but 6 in Python's doubles."""
-    rounded: float = struct.unpack("f", struct.pack("f", number))[0]
+    rounded: float
+    if torch.compiler.is_compiling():
+        from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+        if isinstance(number, int | torch.SymInt) and guard_or_false(abs(number) <= 2**24):
+            return torch.sym_float(number)  # type: ignore[no-any-return]
+        if torch.compiler.is_dynamo_compiling():
+            # This stays symbolic. torch.export has no logarithm, and pins the number instead.
+            size = torch.sym_max(abs(torch.sym_float(number)), 2.0**-126)
+            unit = 2.0 ** torch.sym_float(math.floor(math.log2(size)) - 23)
+            rounded = torch.sym_float(round(number / unit)) * unit
+            return rounded
+    (rounded,) = struct.unpack("f", struct.pack("f", number))
     return rounded
+
+
+def whole_div(a: float, b: float) -> float:
+    """A quotient of whole numbers that has the floor and ceiling of float32's.
+
+    Below 2**24, rounding never takes such a quotient to the next whole number.
+    """
+    return a / b if abs(a) < 2**24 else float32(a / b)
 
 
 def select(condition: bool, a: Any, b: Any) -> Any:

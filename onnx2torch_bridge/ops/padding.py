@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from .base import HostInts, Op, check_choice, op
 from .elements import ORDINARY, by_proxy
 from .elementwise import Scalar
+from .precision import saturated
 from .windows import Margins, as_margins, pad_constant, positive_part, split, torch_pads
 
 _TORCH_MODES = {"reflect": "reflect", "edge": "replicate"}
@@ -82,7 +83,7 @@ def _fill(data: Tensor, margins: Margins, value: Tensor | float | None) -> Tenso
     if isinstance(value, Tensor) and value.numel() > 0:
         inside = _fill(torch.ones_like(data, dtype=torch.bool), margins, None)
         return _fill(data, margins, None).where(inside, value.reshape(()).to(data.dtype))
-    number = 0 if value is None or isinstance(value, Tensor) else value
+    number = 0 if value is None or isinstance(value, Tensor) else saturated(value, data.dtype)
     axes = list(zip(data.shape, margins, strict=True))
     if any(size + min(begin, 0) + min(end, 0) < 0 for size, (begin, end) in axes):
         # One side crops into what the other adds.

@@ -20,21 +20,27 @@ class Generators:
         # Seeds are floats; their bits keep 0.25 and 0.5 apart.
         self._seed = int.from_bytes(struct.pack(">f", seed))
         self._live: dict[torch.device, torch.Generator] = {}
-        self._saved: dict[torch.device, bytearray] = {}
+        self._saved: dict[str, bytes] = {}
 
     def on(self, device: torch.device) -> torch.Generator:
         if device not in self._live:
             generator = torch.Generator(device).manual_seed(self._seed)
-            if device in self._saved:
-                generator.set_state(torch.frombuffer(self._saved[device], dtype=torch.uint8))
+            if state := self._saved.get(str(device)):
+                generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
             # Threads that race here all use the first one's. Torch locks it for each draw.
             self._live.setdefault(device, generator)
         return self._live[device]
 
+    def states(self) -> dict[str, bytes]:
+        """By the device's name. As bytes, they also load where the device is absent."""
+        live = self._live.copy().items()
+        return self._saved | {str(device): g.get_state().numpy().tobytes() for device, g in live}
+
+    def resume(self, states: dict[str, bytes]) -> None:
+        self._live, self._saved = {}, dict(states)
+
     def __getstate__(self) -> dict[str, Any]:
-        # As bytes, the states also load where the device is absent.
-        states = {d: bytearray(g.get_state().numpy().data) for d, g in self._live.copy().items()}
-        return {"_seed": self._seed, "_live": {}, "_saved": self._saved | states}
+        return {"_seed": self._seed, "_live": {}, "_saved": self.states()}
 
 
 class Random(Op):
@@ -43,11 +49,11 @@ class Random(Op):
     seed: float | None = None
 
     def __post_init__(self) -> None:
-        self._generators = None if self.seed is None else Generators(self.seed)
+        self.generators = None if self.seed is None else Generators(self.seed)
 
     def source(self, device: torch.device) -> dict[str, Any]:
         """The keywords that make a torch function draw from this operator's stream."""
-        return {} if self._generators is None else {"generator": self._generators.on(device)}
+        return {} if self.generators is None else {"generator": self.generators.on(device)}
 
     def draw(
         self,

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from . import capturing
 from .base import Op, check_choice, first, op
 from .recurrent_activations import Activation, read_activations
 
@@ -135,7 +136,9 @@ class Recurrent(Op):
         # on through padding, so they cannot give the cell state where a sequence ends.
         # vmap has no rule for them.
         fuses = fuses and steps > 1 and cell.P is None and (lengths is None or self.outputs < 3)
-        if fuses and not torch._C._are_functorch_transforms_active():
+        # Traced, they would also tie the graph to one length.
+        is_open = capturing.needs_one_graph() and capturing.is_symbolic(steps)
+        if fuses and not is_open and not torch._C._are_functorch_transforms_active():
             y, *last = self.kernel(cell, x, tuple(part.unsqueeze(0) for part in state))
             if lengths is None:
                 return y, *(part.squeeze(0) for part in last)
@@ -144,17 +147,30 @@ class Recurrent(Op):
             projected = self.product(x, cell.W)
             if cell.B is not None:
                 projected = projected + self.input_bias(cell.B)
-            states = []
-            for gates in projected.unbind():
-                state = self.step(cell, gates, state)
-                states.append(state)
+            kept = 1 if lengths is None else len(state)
+            run = self._scanned if is_open else self._stepped
+            state, histories = run(cell, projected, state, kept)
             if lengths is None:
-                return torch.stack([each[0] for each in states]), *state
-            histories = [torch.stack([each[i] for each in states]) for i in range(len(state))]
+                return histories[0], *state
         within = (torch.arange(steps, device=x.device)[:, None] < lengths)[..., None]
         histories = [torch.where(within, history, 0) for history in histories]
         ends = (lengths.long() - 1).clamp(min=0)[None, :, None].expand(1, *state[0].shape)
         return histories[0], *(history.gather(0, ends)[0] for history in histories)
+
+    def _stepped(self, cell: Cell, projected: Tensor, state: State, kept: int) -> tuple[Any, Any]:
+        """The last state, and the history of its first `kept` parts."""
+        states = []
+        for gates in projected.unbind():
+            state = self.step(cell, gates, state)
+            states.append(state)
+        return state, [torch.stack([each[i] for each in states]) for i in range(kept)]
+
+    def _scanned(self, cell: Cell, projected: Tensor, state: State, kept: int) -> tuple[Any, Any]:
+        def step(state: Any, gates: Any) -> tuple[State, State]:
+            following = self.step(cell, gates[0], state)
+            return following, following[:kept]
+
+        return capturing.scan(step, state, [projected])
 
     def kernel_arguments(
         self, cell: Cell

@@ -1,0 +1,129 @@
+"""Branches and loops as torch's own operators, for torch.export and `fullgraph=True`.
+
+Everywhere else Python's are used. They are faster in eager mode, and under plain torch.compile they
+cost a graph break where torch's operators would raise an error for what they cannot express.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+Values = Sequence[Any]
+
+
+def needs_one_graph() -> bool:
+    return torch.compiler.is_compiling() and (torch.compiler.is_exporting() or _is_fullgraph())
+
+
+def _is_fullgraph() -> bool:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return torch._guards.TracingContext.try_get() is not None and bool(
+        InstructionTranslator.current_tx().one_graph
+    )
+
+
+# torch.compiler.assume_constant_result does this, but takes a second to import the compiler.
+_is_fullgraph._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def is_symbolic(size: int) -> bool:
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return not has_static_value(size)
+
+
+def depends_on_data(condition: bool) -> bool:
+    """Otherwise it follows from the inputs' sizes, and the graph is now tied to its value."""
+    from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true
+
+    return guard_or_true(condition) and not guard_or_false(condition)
+
+
+def are_tensors(values: Values) -> bool:
+    return all(isinstance(value, Tensor) for value in values)
+
+
+def have_same_shapes(before: Values, after: Values) -> bool:
+    from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+    return are_tensors(after) and all(
+        a.ndim == b.ndim and statically_known_true(sym_eq(tuple(a.shape), tuple(b.shape)))
+        for a, b in zip(before, after, strict=True)
+    )
+
+
+def copies(values: Values) -> tuple[Any, ...]:
+    """torch's operators refuse tensors that share memory, or whose strides change."""
+    return tuple(tree_map_only(Tensor, _copy, value) for value in values)
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def branch(
+    condition: bool, if_true: Callable[..., Values], if_false: Callable[..., Values], outer: Values
+) -> Values:
+    outer = copies(outer)
+    results: Values = torch.cond(
+        condition, lambda: copies(if_true(*outer)), lambda: copies(if_false(*outer))
+    )
+    return results
+
+
+def scan(
+    step: Callable[[Values, Values], tuple[Values, Values]], state: Values, sources: Values
+) -> tuple[Values, Values]:
+    """Steps along the sources' first axis. Gives the last state, and the steps' results stacked."""
+    from torch._higher_order_ops.scan import scan as torch_scan
+
+    count = len(state)
+
+    def combine(carried: Values, elements: Values) -> tuple[Values, Values]:
+        following, results = step(carried[:count], elements)
+        return copies(following or carried), copies(results)
+
+    # torch's scan must have something to carry.
+    last, stacked = torch_scan(combine, copies(state or [torch.zeros(())]), copies(sources))
+    return last[:count], stacked
+
+
+def loop(
+    body: Callable[[int, Values], Values],
+    start: int,
+    limit: int | None,
+    going: bool,
+    state: Values,
+    tables: Values,
+) -> tuple[Values, Values]:
+    """The body gives a condition, the next state, and a row for each table, which has `limit` rows.
+
+    Gives the last state, and the tables as far as they were filled.
+    """
+    count = len(state)
+
+    def goes_on(counter: Tensor, going: Tensor, *_: Tensor) -> Tensor:
+        return going.clone() if limit is None else going & (counter < limit)
+
+    def step(counter: Tensor, _: Tensor, *values: Tensor) -> tuple[Tensor, ...]:
+        index: Any = counter.item()
+        torch._check(index >= 0)
+        going, *results = body(index, values[:count])
+        filled = [
+            table.index_copy(0, table.new_full((1,), index, dtype=torch.int64), row.unsqueeze(0))
+            for table, row in zip(values[count:], results[count:], strict=True)
+        ]
+        return counter + 1, _flag(going), *copies(results[:count]), *filled
+
+    counter, _, *values = torch.while_loop(
+        goes_on, step, (torch.full((), start), _flag(going), *copies(state), *tables)
+    )
+    return values[:count], [table.narrow(0, 0, counter.item()) for table in values[count:]]
+
+
+def _flag(condition: bool) -> Tensor:
+    return torch.full((), condition, dtype=torch.bool)
