@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .lowering.module import ConvertedModule as ConvertedModule
     from .lowering.unfreezing import unfreeze_quantized as unfreeze_quantized
     from .ops.registry import register_op as register_op
+    from .tuning.optimization import optimize as optimize
     from .validation.verification import verify as verify
 
 # Loaded on first use, so that importing the package, or asking for --help, does not load torch.
@@ -20,6 +21,7 @@ _HOMES = {
     "convert": ".conversion",
     "export": ".exporting",
     "inspect": ".inspection",
+    "optimize": ".tuning.optimization",
     "register_op": ".ops.registry",
     "unfreeze_quantized": ".lowering.unfreezing",
     "verify": ".validation.verification",

@@ -9,7 +9,8 @@ from torch import fx
 
 from .conversion import converting
 from .lowering.builder import lower
-from .lowering.origin import ORIGIN, ModelInfo
+from .lowering.origin import ModelInfo
+from .lowering.waiting import waiting_modules
 from .passes.editing import walk
 from .passes.pipeline import expose, prepare
 from .passes.support import UnsupportedOperator, unsupported_operators
@@ -50,11 +51,4 @@ def inspect(source: Source, *, base_dir: str | os.PathLike[str] | None = None) -
 
 
 def syncing_nodes(module: fx.GraphModule) -> list[str]:
-    origins = (
-        node.meta[ORIGIN]
-        for graph in module.modules()
-        if isinstance(graph, fx.GraphModule)
-        for node in graph.graph.find_nodes(op="call_module")
-        if getattr(graph.get_submodule(node.target), "reads_data", False) and ORIGIN in node.meta
-    )
-    return list(dict.fromkeys(map(str, origins)))
+    return list(dict.fromkeys(map(str, waiting_modules(module).values())))

@@ -24,6 +24,7 @@ class Origin:
     outputs: tuple[str, ...]
     inputs: tuple[tuple[int, int | None], ...] = ()
     """The element type and rank of each input, which a Python number does not show."""
+    output_types: tuple[int, ...] = ()
     attributes: tuple[str, ...] = ()
     """The names of those that the node had."""
     marks: tuple[str, ...] = ()
@@ -37,7 +38,8 @@ class Origin:
         name, domain = node.name or "", node.domain
         outputs = tuple(value.name or "" for value in node.outputs)
         inputs = tuple((element_type(value), rank(value)) for value in node.inputs)
-        facts = (outputs, inputs, tuple(node.attributes), node.meta.get("marks", ()))
+        types = tuple(map(element_type, node.outputs))
+        facts = (outputs, inputs, types, tuple(node.attributes), node.meta.get("marks", ()))
         if not is_custom(node):
             return cls(name, domain, source_op_type(node), *facts)
         attributes = tuple(

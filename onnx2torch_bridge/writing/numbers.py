@@ -19,6 +19,7 @@ _OPERATORS: dict[Any, str] = {
     operator.truediv: "Div",
     operator.floordiv: "Div",  # Used only where neither side is negative.
     host.truncating_div: "Div",
+    host.whole_div: "Div",
     operator.mod: "Mod",
     abs: "Abs",
     torch.sym_min: "Min",
