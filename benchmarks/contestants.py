@@ -78,17 +78,22 @@ def bind(loaded: Any, feeds: Feeds, device: str = "cpu") -> Callable[[], Any]:
     if isinstance(loaded, onnxruntime.InferenceSession):
         return partial(loaded.run, [output.name for output in loaded.get_outputs()], feeds)
     call = partial(loaded, *tensors(feeds, device))
-    return call if device == "cpu" else partial(_and_wait, call)
+    return call if device == "cpu" else partial(_and_wait, call, device)
 
 
 def tensors(feeds: Feeds, device: str = "cpu") -> tuple[torch.Tensor, ...]:
     return tuple(torch.tensor(array, device=device) for array in feeds.values())
 
 
-def _and_wait(call: Callable[[], Any]) -> Any:
+def _and_wait(call: Callable[[], Any], device: str) -> Any:
     result = call()
-    torch.accelerator.synchronize()
+    wait_for(device)
     return result
+
+
+def wait_for(device: str) -> None:
+    if device != "cpu":
+        torch.accelerator.synchronize(device)
 
 
 def listed(result: Any) -> list[Any]:

@@ -1,6 +1,7 @@
 """Whether an answer is right. No figure is taken from a contestant whose answer is not."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,15 @@ class Question:
     expected: list[Any]
     quantised: bool = False
     """Rounding activations amplifies last-bit differences, so no two runtimes agree closely."""
+    carried: Mapping[str, int] = field(default_factory=dict)
+    """A decoder's caches, and the outputs that replace them at each step."""
+    later: Sequence[list[Any]] = ()
+    """A decoder's answers at its next steps."""
+
+    def first_calls(self) -> list["Question"]:
+        """Three, since a later call may take another path than the first."""
+        answers = self.later or [self.expected] * 2
+        return [self, *(replace(self, expected=each) for each in answers)]
 
     def check(self, contestant: str, result: Any) -> None:
         outputs = listed(result)

@@ -16,6 +16,7 @@ from onnx2torch_bridge.validation.data_sets import read_data_set
 
 from . import networks
 from .contestants import Subject
+from .decoding import decoding
 from .judging import Question
 from .records import Outcome
 
@@ -34,6 +35,7 @@ class Model:
     """By a label. The first is the small one, and the second, if any, the large one."""
     network: Callable[[], nn.Module] | None = None
     quantised: bool = False
+    decodes: bool = False
     trains: bool = False
     exports: bool = False
     mostly_3x3: bool = False
@@ -54,7 +56,13 @@ class Model:
     def question(self, label: str) -> Question:
         file = self.subject().file
         feeds = self.inputs[label](recorded_inputs(file))
-        return Question(feeds, open_session(file).run(None, feeds), self.quantised)
+        session = open_session(file)
+        if not self.decodes:
+            return Question(feeds, session.run(None, feeds), self.quantised)
+        names = [each.name.replace("present", "past_key_values") for each in session.get_outputs()]
+        carried = {name: index for index, name in enumerate(names) if name in feeds}
+        step = decoding(session, feeds, carried)
+        return Question(feeds, step(), self.quantised, carried, [step(), step()])
 
 
 def recorded_inputs(file: Path) -> Feeds:
@@ -109,7 +117,6 @@ def _decode_step(cached: int, feeds: Feeds) -> Feeds:
     made = {
         "input_ids": feeds["input_ids"][:, :1],
         "attention_mask": np.ones((1, cached + 1), np.int64),
-        "position_ids": np.array([[cached]]),
     }
     return {
         name: made[name]
@@ -165,7 +172,11 @@ _ALL = (
         networks.Tagger,
         trains=True,
     ),
-    _made("smollm2", {f"1 token after {n}": partial(_decode_step, n) for n in (16, 512)}),
+    _made(
+        "smollm2",
+        {f"a token, from {n} on": partial(_decode_step, n) for n in (16, 512)},
+        decodes=True,
+    ),
     _classifier("efficientnet-b0", "efficientnet_b0", held_out=True),
     _classifier("convnext-t", "convnext_tiny", large=4, held_out=True),
     _classifier("squeezenet", "squeezenet1_1", held_out=True),

@@ -19,7 +19,7 @@ from . import graphs
 from .contestants import CONVERT, bind
 from .judging import Question
 from .records import Record
-from .workers import Settings, alone, memory
+from .workers import Settings, Worker, alone, memory
 
 Figures = dict[str, float]
 
@@ -99,7 +99,12 @@ def _growth(
     file: Path,
     settings: Settings,
 ) -> Figures:
-    few, many = (alone(settings, work, file, build(file, count)) for count in (2_000, 20_000))
+    def at(count: int) -> Figures:
+        with Worker(settings) as worker:
+            worker.call(work, file, build(file, 10))  # First-use costs would flatter the ratio.
+            return worker.call(work, file, build(file, count))
+
+    few, many = at(2_000), at(20_000)
     return {
         f"2,000: {seconds}": few[seconds],
         TIME_GROWTH: many[seconds] / few[seconds],

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from .contestants import BFLOAT16, COMPILED, Subject, bind, check_available, listed, load
+from .contestants import BFLOAT16, COMPILED, Subject, bind, check_available, listed, load, wait_for
+from .decoding import decoding
 from .judging import Question
 from .records import Outcome, Record, noting
 from .workers import Settings, Worker, fall_idle
@@ -90,10 +91,13 @@ def prepare_inference(contestant: str, subject: Subject, question: Question, dev
     start = time.perf_counter()
     if _held.loaded is None:
         _held.loaded = load(contestant, subject, device)
-    _held.call = bind(_held.loaded, question.feeds, device)
+    if question.carried:
+        _held.call = decoding(_held.loaded, question.feeds, question.carried, device)
+    else:
+        _held.call = bind(_held.loaded, question.feeds, device)
     with torch.inference_mode():
-        for _ in range(3):  # Later calls may take another path than the first.
-            question.check(contestant, _held.call())
+        for each in question.first_calls():
+            each.check(contestant, _held.call())
     fall_idle()
     return f"ready in {time.perf_counter() - start:.1f} s"
 
@@ -111,8 +115,7 @@ def prepare_training(contestant: str, subject: Subject, question: Question, devi
         optimiser.zero_grad()
         listed(forward())[0].square().mean().backward()
         optimiser.step()
-        if device != "cpu":
-            torch.accelerator.synchronize()
+        wait_for(device)
 
     step()
     step()

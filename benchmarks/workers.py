@@ -24,7 +24,8 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 # Imported once, and not on anyone's clock. Those that are not installed are passed over.
 _CONTEXT.set_forkserver_preload(
     [
-        *("benchmarks.contestants", "onnx2torch_bridge.conversion", "onnx2torch_bridge.exporting"),
+        *("benchmarks.sections", "onnx2torch_bridge.tuning.optimization"),
+        *(f"onnx2torch_bridge.{name}" for name in ("conversion", "inspection", "exporting")),
         *("onnx2torch", "onnx2pytorch", "onnx2fx"),
     ]
 )
