@@ -9,7 +9,9 @@ import onnx
 import onnx_ir as ir
 from torch import Tensor, fx, nn
 
-from ...lowering.naming import Path, identifier
+from ...errors import ExportError
+from ...lowering.module import ConvertedModule
+from ...lowering.naming import Path
 from ...lowering.origin import ORIGIN
 from ...lowering.scope import Scope
 from ...passes.wrappers import _python
@@ -20,6 +22,7 @@ from .steps import Function, Plan, is_list, is_scope, path_of
 from .storing import check_storable, ties
 from .text import (
     INDENT,
+    WIDTH,
     Brackets,
     Code,
     call,
@@ -32,6 +35,7 @@ from .text import (
     statement,
 )
 from .values import GLOBALS, Values
+from .variables import unnumbered
 
 _TYPE_KEYWORDS = re.compile(r"to_|dtype|\w+_dtype|(element|stash)_type|(in|out)put_types")
 _TAKEN = {*GLOBALS, "None", "True", "False", "Exception"}
@@ -111,33 +115,42 @@ class Classes:
                 self._casts.append(call(self._values.reference(runtime.retype), target, dtype))
 
     def _class(self, module: nn.Module, path: Path) -> str:
+        # A converted model that the user put inside this one keeps its own names and checks.
+        is_model = not path or isinstance(module, ConvertedModule)
         if isinstance(module, fx.GraphModule):
-            self._plan(module, path)
+            self._plan(module, path, is_model)
         forward = None
         if path in self._functions:
             root, function = self._functions[path]
-            results = {} if path else interface.result_names(root, function)
+            results = interface.result_names(root, function) if is_model else {}
             forward = Forward(self._values, root, function, results)
             base = path[: len(path) - len(function.scope)]
             self._functions.update({(*base, *f.scope): (root, f) for f in forward.callees})
         members = list(self._members(module, path))
         if not path:
             members += self._adjustments()
-        key = (*members, forward.fingerprint() if forward and path else None)
-        if path and key in self._names:
+        key = (*members, forward.fingerprint() if forward and not is_model else None)
+        if not is_model and key in self._names:
             return self._names[key]
-        name = self._names[key] = self._class_name(path)
+        name = self._class_name(path)
+        if not is_model:
+            self._names[key] = name
         lines = [f"class {name}({', '.join(self._bases(module, path))}):"]
         lines += [f"{INDENT}def __init__(self) -> None:", f"{INDENT * 2}super().__init__()"]
         lines += (line for code in members for line in statement(code, 2))
         if forward:
-            lines += ["", *self._forward(forward, path)]
+            lines += ["", *self._forward(forward, path, is_model)]
         self.texts.append(lines)
         return name
 
-    def _plan(self, module: fx.GraphModule, path: Path) -> None:
+    def _plan(self, module: fx.GraphModule, path: Path, is_model: bool) -> None:
         main = Plan(module).main
-        naming = interface.subgraph_names if path else interface.input_names
+        is_variadic = any(str(node.target).startswith("*") for node in main.parameters)
+        if is_variadic or type(module.graph._codegen) is not fx.CodeGen:
+            raise ExportError(
+                f"Cannot write {layers.describe(module, path)}: it packs or unpacks its arguments."
+            )
+        naming = interface.input_names if is_model else interface.subgraph_names
         main.names = naming(main.parameters)
         self._functions[path] = (module, main)
         for node in module.graph.nodes:
@@ -152,11 +165,12 @@ class Classes:
                 if found == origin.custom_class:
                     self._attributes[(*path, *path_of(node))] = _decoded(origin.custom_attributes)
 
-    def _forward(self, forward: Forward, path: Path) -> list[str]:
-        function = self._functions[path][1]
-        parameters = function.names if path else interface.parameters(self._values, function)
+    def _forward(self, forward: Forward, path: Path, is_model: bool) -> list[str]:
+        root, function = self._functions[path]
+        parameters = interface.parameters(self._values, function) if is_model else function.names
         header = statement(Brackets("def forward(", ("self", *parameters), "):"), 1)
-        checks = [] if path else list(interface.checks(self._values, function))
+        checks = list(interface.checks(self._values, function)) if is_model else []
+        header += interface.docstring(root, function) if is_model else []
         return [*header, *checks, *[""] * bool(checks), *forward.body()]
 
     def _bases(self, module: nn.Module, path: Path) -> list[str]:
@@ -173,12 +187,13 @@ class Classes:
             own = own.removesuffix("s")
             own += "" if own.endswith(("Layer", "Block")) else "Block"
         outer = words[-2] if len(words) > 1 else ""
-        wishes = [outer + own] if own == "Self" else [own, outer + own]
+        outer = "" if outer in ("If", "ThenBranch", "ElseBranch") else outer
+        wishes = [outer + own] if own == "Self" and outer else [own, outer + own]
         name = next((wish for wish in wishes if wish not in self._taken), wishes[-1])
         stem, number = name, 1
         while name in self._taken:
             number += 1
-            name = f"{stem}{number}"
+            name = f"{stem}{'_' * stem[-1].isdigit()}{number}"
         self._taken.add(name)
         return name
 
@@ -212,14 +227,12 @@ class Classes:
             check_storable(tensor, name)
         tied = ties(state)
         for name, first in tied.items():
-            *scope, leaf = name.split(".")
-            owner = member("self", self._model, tuple(scope))
-            value = member("self", self._model, tuple(first.split(".")))
-            yield (
-                f"{owner}.{leaf} = {value}"
-                if is_name(leaf)
-                else call("setattr", owner, quoted(leaf), value)
-            )
+            sides = (member("self", self._model, tuple(each.split("."))) for each in (name, first))
+            line = " = ".join(sides)
+            if is_name(name.rpartition(".")[2]) and len(INDENT * 2 + line) <= WIDTH:
+                yield line
+            else:
+                yield call(self._values.reference(runtime.tie), "self", quoted(name), quoted(first))
         parameters = dict(self._model.named_parameters())
         frozen = [name for name, parameter in parameters.items() if not parameter.requires_grad]
         if frozen and len(frozen) == len(parameters):
@@ -236,8 +249,9 @@ def _setting(name: str, value: Code, function: str, *first: str) -> Code:
 
 
 def _camel_case(text: str) -> str:
-    words = re.sub(r"[\d_]+$", "", identifier(text)).split("_")
-    return "".join(word[:1].upper() + word[1:] for word in words)[:24] or "Block"
+    words = unnumbered(text).split("_")
+    name = "".join(word[:1].upper() + word[1:] for word in words)[:24]
+    return name if len(name) > 1 else f"Block{name}"
 
 
 def _decoded(attributes: tuple[bytes, ...]) -> dict[str, Any]:

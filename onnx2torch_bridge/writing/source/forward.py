@@ -9,7 +9,7 @@ from torch import fx
 from ...lowering.naming import Path
 from .expressions import Expressions, member
 from .steps import Function, Step, is_arithmetic, is_list, is_own, is_scope, path_of
-from .text import INDENT, WIDTH, Brackets, Code, call, flat, prefixed, statement
+from .text import INDENT, WIDTH, Brackets, Code, call, collection, flat, prefixed, statement
 from .values import Values
 from .variables import PLAIN, Variables, free_name, stem
 
@@ -62,9 +62,9 @@ class Forward:
             length = len(self._full_path(prefix))
             if length > _LONGEST_PREFIX * (1 if uses > 1 else 2):
                 words = [part for part in prefix if not part.isdigit()] or ["block"]
-                aliases[prefix] = free_name(
-                    [f"{stem(words[-1]).rstrip('_')}_layers"], taken.__contains__
-                )
+                name = stem(words[-1]).rstrip("_")
+                wishes = [f"{name}_layers"] if name in PLAIN else [stem(name), f"{name}_layers"]
+                aliases[prefix] = free_name(wishes, taken.__contains__)
                 taken.add(aliases[prefix])
         return aliases
 
@@ -72,15 +72,17 @@ class Forward:
         return member("self", self._owner, path[len(self._function.scope) :])
 
     def _reach(self, path: Path) -> str:
-        prefix = path[:-1]
-        if prefix not in self._aliases:
+        """By way of the nearest alias, which is defined at its first use."""
+        prefixes = (path[:depth] for depth in reversed(range(len(path))))
+        prefix = next(filter(self._aliases.__contains__, prefixes), None)
+        if prefix is None:
             return self._full_path(path)
+        alias = self._aliases[prefix]
         if prefix not in self._defined:
             self._defined.add(prefix)
-            self._pending += statement(
-                f"{self._aliases[prefix]} = {self._full_path(prefix)}", _DEPTH
-            )
-        return member(self._aliases[prefix], self._root.get_submodule(".".join(prefix)), path[-1:])
+            definition = f"{alias} = {self._reach(prefix)}"
+            self._pending += statement(definition, _DEPTH)
+        return member(alias, self._root.get_submodule(".".join(prefix)), path[len(prefix) :])
 
     def _argument_names(self, callee: Function) -> list[str]:
         names: list[str] = []
@@ -98,7 +100,8 @@ class Forward:
         return spell.node(step.action)
 
     def body(self) -> list[str]:
-        steps, lines = self._function.steps, []
+        steps, result = self._function.steps, self._function.result
+        lines: list[str] = []
         deletions = list(self._deletions())
         index = 0
         while index < len(steps):
@@ -109,11 +112,13 @@ class Forward:
                 lines += self._loop(step, code)
             elif step is steps[-1] and self._is_result(step):
                 return lines + statement(prefixed("return ", code), _DEPTH)
+            elif step is steps[-1] and not step.unpacks and result == (step.results[0],):
+                return lines + statement(prefixed("return ", collection("()", [code])), _DEPTH)
             else:
                 lines += self._assignment(step, code)
             index += count or 1
             lines += (f"{INDENT * _DEPTH}del {names}" for names in _rows(deletions[index - 1]))
-        result = self._spell.argument(self._function.result)
+        result = self._spell.argument(result)
         if isinstance(result, Brackets) and result.opening == "(" and len(result.items) > 1:
             bare = flat(result)[1:-1]
             result = bare if len(f"{INDENT * _DEPTH}return {bare}") <= WIDTH else result

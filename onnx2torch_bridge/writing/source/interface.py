@@ -1,16 +1,30 @@
 """The model's own `forward`: its parameters, the checks on them, and the names of its results."""
 
 import re
+import textwrap
 from collections.abc import Iterator
 
 from torch import fx
 
+from ...lowering.module import ConvertedModule
+from ...lowering.naming import identifier
 from ...lowering.origin import INPUT
 from ...ops import dtypes
 from ...reading.value_types import MapType, OptionalType, SequenceType, TensorType, ValueType
 from . import runtime
 from .steps import Function
-from .text import Code, Import, call, collection, is_name, prefixed, quoted, statement
+from .text import (
+    INDENT,
+    WIDTH,
+    Code,
+    Import,
+    call,
+    collection,
+    is_name,
+    prefixed,
+    quoted,
+    statement,
+)
 from .values import GLOBALS, Values
 from .variables import PLAIN, free_name, stem
 
@@ -43,13 +57,24 @@ def subgraph_names(placeholders: list[fx.Node]) -> list[str]:
     return names
 
 
+def _output_names(module: fx.GraphModule, function: Function) -> tuple[str, ...]:
+    """None if the user changed how many there are."""
+    names = module.signature.output_names if isinstance(module, ConvertedModule) else ()
+    count = len(function.result) if isinstance(function.result, tuple) else 1
+    return names if len(names) == count else ()
+
+
 def result_names(module: fx.GraphModule, function: Function) -> dict[fx.Node, str]:
-    signature = getattr(module, "signature", None)
-    results = function.result
-    if not (signature and isinstance(results, tuple)):
-        return {}
-    pairs = zip(results, signature.output_names, strict=False)
+    results = function.result if isinstance(function.result, tuple) else ()
+    pairs = zip(results, _output_names(module, function), strict=False)
     return {node: stem(name) for node, name in pairs if isinstance(node, fx.Node)}
+
+
+def docstring(module: fx.GraphModule, function: Function) -> list[str]:
+    names = ", ".join(map(identifier, _output_names(module, function)))
+    lines = textwrap.wrap(f'"""Returns {names}.', WIDTH - len(INDENT * 2) - 3)
+    lines = [*lines, '"""'] if len(lines) > 1 else [f'{lines[0]}"""']
+    return [INDENT * 2 + line for line in lines] if names else []
 
 
 def parameters(values: Values, function: Function) -> Iterator[Code]:

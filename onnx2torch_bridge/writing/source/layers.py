@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from ...errors import ExportError, brief
 from ...ops.base import Op
+from ...ops.registry import convention
 from .shipping import is_ours
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
@@ -26,6 +28,10 @@ def check_no_hooks(module: nn.Module, path: tuple[str, ...]) -> None:
         raise ExportError(
             f"Cannot write {describe(module, path)}: a hook may change what it computes. "
             "Remove its hooks first (for pruning, with torch.nn.utils.prune.remove)."
+        )
+    if parametrize.is_parametrized(module):
+        raise ExportError(
+            f"Cannot write {describe(module, path)}: call remove_parametrizations on it first."
         )
 
 
@@ -46,20 +52,30 @@ def recipe(
         own = layer.buffers(recurse=False)
         has_floats = any(buffer.is_floating_point() for buffer in own)
         return layer.keywords(), cls(**layer.keywords()) if has_floats else layer
-    keywords = layer.keywords() if isinstance(layer, Op) else _keywords(layer, attributes)
-    is_stock = cls.__module__.startswith("torch.nn.") and "device" in _parameters(cls)
-    try:
-        with torch.random.fork_rng(devices=[]):
-            rebuilt = cls(**keywords, **({"device": "meta"} if is_stock else {}))
-        difference = _difference(layer, rebuilt)
-    except Exception as error:  # The constructor may be the user's.
-        difference = brief(error)
-    if difference:
-        raise ExportError(
-            f"Cannot write {describe(layer, path)}: its constructor does not build it again from "
-            f"its attributes ({difference}). Keep each argument in an attribute of the same name."
-        )
-    return keywords, rebuilt
+    if isinstance(layer, Op):
+        candidates = [layer.keywords()]
+    else:
+        given = {convention(cls).keyword(name): value for name, value in attributes.items()}
+        candidates = [*[given] * bool(given), _keywords(layer, given)]
+    # Building on the meta device skips the random initialisation.
+    where = {"device": "meta"} if _is_stock(cls) and "device" in _parameters(cls) else {}
+    for keywords in candidates:
+        try:
+            with torch.random.fork_rng(devices=[]):
+                rebuilt = cls(**keywords, **where)
+            difference = _difference(layer, rebuilt)
+        except Exception as error:  # The constructor may be the user's.
+            difference = brief(error)
+        if not difference:
+            return keywords, rebuilt
+    raise ExportError(
+        f"Cannot write {describe(layer, path)}: its constructor does not build it again from its "
+        f"attributes ({difference}). Use a class that keeps each argument under the same name."
+    )
+
+
+def _is_stock(cls: type[nn.Module]) -> bool:
+    return cls.__module__.startswith("torch.nn.")
 
 
 def _parameters(cls: type[nn.Module]) -> dict[str, inspect.Parameter]:
@@ -75,14 +91,13 @@ def _parameters(cls: type[nn.Module]) -> dict[str, inspect.Parameter]:
 
 def positional(cls: type[nn.Module]) -> list[str]:
     """The arguments that people pass to a stock layer without their names."""
-    if not cls.__module__.startswith("torch.nn."):
+    if not _is_stock(cls):
         return []
     return [name for name, each in _parameters(cls).items() if each.default is each.empty][:2]
 
 
 def _keywords(layer: nn.Module, attributes: Mapping[str, Any]) -> dict[str, Any]:
     keywords = dict(attributes)
-    is_stock = type(layer).__module__.startswith("torch.nn.")
     for name, parameter in _parameters(type(layer)).items():
         value, default = getattr(layer, name, _MISSING), parameter.default
         if name == "bias" and isinstance(default, bool):
@@ -90,7 +105,7 @@ def _keywords(layer: nn.Module, attributes: Mapping[str, Any]) -> dict[str, Any]
             if value is None and getattr(layer, "weight", _MISSING) is None:
                 continue
             value = value if isinstance(value, bool) or value is _MISSING else value is not None
-        elif name == "dtype" and is_stock:
+        elif name == "dtype" and _is_stock(type(layer)):
             floats = {t.dtype for t in tensors_of(layer).values() if t.is_floating_point()}
             value = floats.pop() if len(floats) == 1 and torch.float32 not in floats else None
         if value is _MISSING or isinstance(value, Tensor) or name == "device":
@@ -110,13 +125,15 @@ def _difference(layer: nn.Module, rebuilt: nn.Module) -> str:
     if [(n, type(m)) for n, m in ours.items()] != [(n, type(m)) for n, m in theirs.items()]:
         return "its layers differ"
     for path, module in ours.items():
-        settings = vars(module)
-        for name, value in vars(theirs[path]).items():
+        settings, fresh = vars(module), vars(theirs[path])
+        # Tools leave marks on stock layers, whose code does not read them.
+        for name in fresh if _is_stock(type(module)) else {**fresh, **settings}:
             is_derived = name in _NO_SETTINGS or name.startswith("_flat_weight")
-            if not is_derived and not _same(settings.get(name, _MISSING), value):
+            if not is_derived and not _same(
+                settings.get(name, _MISSING), fresh.get(name, _MISSING)
+            ):
                 return f"{name!r} differs"
-    state, fresh = layer.state_dict(), tensors_of(rebuilt)
-    tensors = tensors_of(layer)
+    state, tensors, fresh = layer.state_dict(), tensors_of(layer), tensors_of(rebuilt)
     if state.keys() != rebuilt.state_dict().keys() or not state.keys() <= tensors.keys():
         return "its state_dict differs"
     for name, tensor in tensors.items():

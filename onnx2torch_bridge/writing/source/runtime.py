@@ -25,6 +25,12 @@ class CarefulModule(nn.Module):
         return self
 
 
+def tie(model: nn.Module, path: str, source: str) -> None:
+    """Makes the weight at `path` the very one at `source`."""
+    (owner, _, name), (home, _, original) = path.rpartition("."), source.rpartition(".")
+    setattr(model.get_submodule(owner), name, getattr(model.get_submodule(home), original))
+
+
 def retype(tensor: Tensor, dtype: torch.dtype) -> None:
     """Casts one parameter or buffer in place."""
     tensor.data = tensor.data.to(dtype)

@@ -8,21 +8,28 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from itertools import count
 
-from torch import fx
+from torch import fx, nn
 
 from ...lowering.naming import identifier, snake_case, variable
 from ...lowering.origin import ELEMENT_TYPE, ORIGIN
 from ...ops.dtypes import BOOL
+from ...ops.host import ToHost
 from .steps import Function, Step, is_arithmetic
 from .values import GLOBALS
 
 PLAIN = ("x", "y", "z")
 _LONGEST = 24
+_TRANSFORMS = ("Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "If", "Loop", "Scan")
+
+
+def unnumbered(text: str) -> str:
+    """An identifier, less the number that made it unique."""
+    return re.sub(r"(^|_)[\d_]+$", "", identifier(text))
 
 
 def stem(text: str) -> str:
-    """A short variable name, less the number that made it unique."""
-    words = re.sub(r"[\d_]+$", "", snake_case(identifier(text))).split("_")
+    """A short variable name."""
+    words = snake_case(unnumbered(text)).split("_")
     while len(words) > 1 and len("_".join(words)) > _LONGEST:
         words.pop(0)
     name = "_".join(filter(None, words))[:_LONGEST]
@@ -73,14 +80,30 @@ class Variables:
             result = step.results[0]
             if result and not step.unpacks and tensors and not is_arithmetic(result):
                 is_layout = self._op_type(step) in ("Reshape", "Expand", "Slice")
-                if (len(tensors) == 1 or is_layout) and self._last[tensors[0]] == index:
+                is_last = self._last[tensors[0]] == index
+                if (len(tensors) == 1 or is_layout) and is_last and self._keeps_meaning(step):
                     yield tensors[0], result
+
+    def _keeps_meaning(self, step: Step) -> bool:
+        """Whether the name of its input would be fair to its result."""
+        module = self._module(step)
+        if module is None or isinstance(module, ToHost) or self._op_type(step) in _TRANSFORMS:
+            return False
+        return not self._description(step) and next(module.parameters(), None) is None
+
+    def _module(self, step: Step) -> nn.Module | None:
+        """None where a scope or a function is called."""
+        is_layer = isinstance(step.action, fx.Node) and step.path
+        return self._root.get_submodule(".".join(step.path)) if is_layer else None
 
     def _wishes(self, value: fx.Node, step: Step) -> list[str]:
         if value in self._results:
             return [self._results[value]]
         if is_arithmetic(value):
             return [_number_name(value)]
+        if isinstance(self._module(step), ToHost):
+            origin = value.meta.get(ORIGIN)
+            return ["condition" if origin and origin.op_type == "If" else "values"]
         earlier = self._previous.get(value)
         if earlier in self._born:
             return [self.names[earlier]]
@@ -88,14 +111,13 @@ class Variables:
         while chain[-1] in self._next:
             chain.append(self._next[chain[-1]])
         waits = any(self._last.get(each, 0) > self._born[each] + 1 for each in chain)
-        told = (self._description(self._steps[self._born[each]]) for each in chain[:2])
-        description = next(filter(None, told), "")
+        description = self._description(step)
         if step.unpacks:
             return self._part_wishes(value, step)
         if waits and (description or earlier):
             return [description or self.names[earlier]]  # type: ignore[index]
         if description:
-            return ["x", description]
+            return ["x", description] if len(chain) == 1 else [*PLAIN, description]
         return [*PLAIN, stem(step.path[-1]) if step.path else "x"]
 
     def _part_wishes(self, value: fx.Node, step: Step) -> list[str]:
@@ -111,9 +133,9 @@ class Variables:
         if not step.path or step.path[-1].isdigit():
             return ""
         name = stem(step.path[-1])
-        if isinstance(step.action, fx.Node):
-            kind = type(self._root.get_submodule(str(step.action.target))).__name__
-            letters = name.replace("_", "")
+        if (module := self._module(step)) is not None:
+            kind = type(module).__name__
+            letters = name.replace("_", "").rstrip("0123456789")
             kinds = (kind.lower(), self._op_type(step).lower())
             if any(each and (letters in each or letters.endswith(each)) for each in kinds):
                 return ""
