@@ -72,7 +72,7 @@ def path_of_tensor(name: str | None) -> Path:
     """Empty where an exporter made the name up, as with "onnx::MatMul_787" or "42"."""
     name = _INLINER_PREFIX.sub("", name or "")
     is_given = _USER_GIVEN.fullmatch(name) or re.fullmatch(r"\d+(\.\w+)+", name, re.ASCII)
-    return _path(name.split(".")) if is_given else ()
+    return _path(name.split(".")) if is_given and not re.fullmatch(r"val_\d+", name) else ()
 
 
 def path_of_layer(weights: Sequence[ir.Value | None]) -> Path:
@@ -161,8 +161,11 @@ def _choose_paths(members: Sequence[Member], root: _Folder) -> None:
     layers_in = Counter(member.scope for member in modules if member.is_layer)
     modules_in = Counter(member.scope for member in modules)
     outer = {scope[:depth] for scope in modules_in for depth in range(len(scope))}
+    # Tied layers share a weight's name, and so its claim. The others go by their own scopes.
+    owned = {member.claim for member in modules if member.claim == member.scope}
     for member in sorted(members, key=lambda member: not member.is_layer):
-        if member.claim:
+        is_borrowed = member.claim in owned and member.scope not in ((), member.claim)
+        if member.claim and not is_borrowed:
             member.path = root.take(member.claim)
     # A scope that holds just one layer, or one operator, was that module in the original.
     for member in sorted(modules, key=lambda member: not member.is_layer):

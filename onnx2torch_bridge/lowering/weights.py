@@ -51,7 +51,7 @@ class Weights:
             # Statistics change in place while training, so no two layers share them.
             is_statistic = name.startswith("running_")
             setattr(layer, name, self._own(constant) if is_statistic else self.stored(constant))
-        if hasattr(layer, "num_batches_tracked"):
+        if "running_mean" in constants:
             layer.num_batches_tracked = torch.tensor(0, device=self.device)
         return layer
 

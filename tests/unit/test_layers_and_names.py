@@ -81,6 +81,21 @@ def test_gemm_with_constant_weights(attributes, bias):
     assert hasattr(bridge.convert(model), "linear") == (attributes in ({}, {"transB": 1}))
 
 
+def test_tied_layers_keep_their_own_paths():
+    nodes = [
+        make_node("Gather", ["head.weight", "x"], ["e"], "/embed/Gather"),
+        make_node("Gemm", ["e", "head.weight"], ["y"], "/head/Gemm", transB=1),
+    ]
+    module = converted(nodes, {"head.weight": W}, {"x": ints(0, 3)})
+    assert list(module.state_dict()) == ["embed.weight", "head.weight"]
+
+
+def test_an_instance_norm_has_the_keys_of_a_stock_one():
+    model, _ = node_model("InstanceNormalization", [floats(1, 4, 3), X[0], X[1]], constant=[1, 2])
+    keys = list(bridge.convert(model).instance_norm.state_dict())
+    assert keys == list(nn.InstanceNorm1d(4, affine=True).state_dict())
+
+
 def test_only_weights_are_parameters():
     module = converted(
         [
