@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .ops.registry import register_op as register_op
     from .tuning.optimization import optimize as optimize
     from .validation.verification import verify as verify
+    from .writing.source.package import to_source as to_source
 
 # Loaded on first use, so that importing the package, or asking for --help, does not load torch.
 _HOMES = {
@@ -23,6 +24,7 @@ _HOMES = {
     "inspect": ".inspection",
     "optimize": ".tuning.optimization",
     "register_op": ".ops.registry",
+    "to_source": ".writing.source.package",
     "unfreeze_quantized": ".lowering.unfreezing",
     "verify": ".validation.verification",
 }
