@@ -104,12 +104,25 @@ class ConvertedModule(Subgraph):
         probes = {fn(torch.empty(0, dtype=dtype)).dtype for dtype in (torch.float32, torch.float64)}
         if len(probes) == 1:
             self._cast_to = dtypes.ELEMENT_TYPES[probes.pop()]
-            fn = functools.partial(_cast_carefully, fn)
+            fn = _sparing(self, functools.partial(_cast_carefully, fn))
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         return self
 
     def _wrapped(self, generated: Callable[..., Any]) -> Callable[..., Any]:
         return _guarded(generated, self._inputs())
+
+
+def _sparing(model: nn.Module, cast: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """A BatchNorm whose variances exceed float16 stays float32, as in mixed precision."""
+    largest = torch.finfo(torch.float16).max
+    spared: list[Tensor | None] = []
+    for layer in model.modules() if cast(torch.empty(0)).dtype == torch.float16 else ():
+        variance = layer.running_var if isinstance(layer, nn.modules.batchnorm._BatchNorm) else None
+        if type(variance) is Tensor and not variance.is_meta and (variance > largest).any():
+            spared += [layer.running_mean, variance, *layer.parameters()]
+            spared += [parameter.grad for parameter in layer.parameters()]
+    by_id = {id(tensor): tensor for tensor in spared}
+    return lambda x: x.to(cast(x).device, torch.float32) if id(x) in by_id else cast(x)
 
 
 def _cast_carefully(cast: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
@@ -133,7 +146,8 @@ def _guarded(generated: Callable[..., Any], inputs: tuple[Input, ...]) -> Callab
                 return run_through_scopes(self, generated, values)
             return generated(self, *values)
         except (RuntimeError, ValueError, TypeError, LookupError, ArithmeticError) as error:
-            _blame(error)
+            if not torch.compiler.is_dynamo_compiling():  # It cannot read tracebacks.
+                _blame(error)
             raise
 
     # torch.compile counts recompilations by code object, and must not count other models'.

@@ -55,6 +55,7 @@ _RECORDS: dict[str, Any] = {
 }
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "float32": host.float32,
+    "negated": host.negated,
     "select": host.select,
     "truncating_div": host.truncating_div,
     "truncating_mod": host.truncating_mod,

@@ -14,16 +14,21 @@ from torch.utils._pytree import tree_map_only
 Values = Sequence[Any]
 
 
+def is_traced() -> bool:
+    """torch.compiler.is_compiling is also true in a thread that runs while another compiles."""
+    return torch.compiler.is_dynamo_compiling() or (
+        torch.compiler.is_exporting() and torch._guards.TracingContext.try_get() is not None
+    )
+
+
 def needs_one_graph() -> bool:
-    return torch.compiler.is_compiling() and (torch.compiler.is_exporting() or _is_fullgraph())
+    return is_traced() and (torch.compiler.is_exporting() or _is_fullgraph())
 
 
 def _is_fullgraph() -> bool:
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
-    return torch._guards.TracingContext.try_get() is not None and bool(
-        InstructionTranslator.current_tx().one_graph
-    )
+    return bool(InstructionTranslator.current_tx().one_graph)
 
 
 # torch.compiler.assume_constant_result does this, but takes a second to import the compiler.
@@ -48,10 +53,11 @@ def are_tensors(values: Values) -> bool:
 
 
 def have_same_shapes(before: Values, after: Values) -> bool:
-    from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
 
     return are_tensors(after) and all(
-        a.ndim == b.ndim and statically_known_true(sym_eq(tuple(a.shape), tuple(b.shape)))
+        a.ndim == b.ndim
+        and all(statically_known_true(a.shape[i] == b.shape[i]) for i in range(a.ndim))
         for a, b in zip(before, after, strict=True)
     )
 
@@ -70,7 +76,7 @@ def branch(
 ) -> Values:
     outer = copies(outer)
     results: Values = torch.cond(
-        condition, lambda: copies(if_true(*outer)), lambda: copies(if_false(*outer))
+        _flag(condition), lambda: copies(if_true(*outer)), lambda: copies(if_false(*outer))
     )
     return results
 
@@ -83,7 +89,7 @@ def scan(
 
     count = len(state)
 
-    def combine(carried: Values, elements: Values) -> tuple[Values, Values]:
+    def combine(carried: Values, elements: Values) -> Any:
         following, results = step(carried[:count], elements)
         return copies(following or carried), copies(results)
 
@@ -105,11 +111,12 @@ def loop(
     Gives the last state, and the tables as far as they were filled.
     """
     count = len(state)
+    end = None if limit is None else torch.full((), limit)
 
     def goes_on(counter: Tensor, going: Tensor, *_: Tensor) -> Tensor:
-        return going.clone() if limit is None else going & (counter < limit)
+        return going.clone() if end is None else going & (counter < end)
 
-    def step(counter: Tensor, _: Tensor, *values: Tensor) -> tuple[Tensor, ...]:
+    def step(counter: Tensor, _: Tensor, *values: Tensor) -> Values:
         index: Any = counter.item()
         torch._check(index >= 0)
         going, *results = body(index, values[:count])

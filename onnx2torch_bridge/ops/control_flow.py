@@ -123,8 +123,8 @@ class Loop(_Iterating):
                 raise ValueError("torch's loops cannot collect scan outputs without a trip count")
             rows = [step[index - len(state)] for step in steps]
             done = stack(rows, 0) if rows else self._no_steps(index, self.body_shapes)
-            blank = done.new_zeros((torch.sym_max(m - len(rows), 0), *done.shape[1:]))
-            tables.append(torch.cat((done, blank)))
+            blank = done.new_zeros((torch.sym_max(m, 0), *done.shape[1:]))
+            tables.append(blank.index_copy(0, torch.arange(len(rows), device=done.device), done))
         outer = capturing.copies(captured)
         state, scans = capturing.loop(
             lambda i, now: self.body(i, True, *now, *outer), len(steps), m, going, state, tables
@@ -189,7 +189,7 @@ class Scan(_Iterating):
         """As torch's scan, for a length that is to stay free."""
         carried, outer = len(own) - self.num_scan_inputs, capturing.copies(captured)
 
-        def step(state: Values, elements: Values) -> tuple[Values, Values]:
+        def step(state: Values, elements: Values) -> Any:
             results = self.body(*state, *elements, *outer)
             _check_results(results, len(self.output_types))
             return results[:carried], results[carried:]

@@ -86,5 +86,10 @@ def whole_div(a: float, b: float) -> float:
     return a / b if abs(a) < 2**24 else float32(a / b)
 
 
+def negated(condition: bool) -> bool:
+    """torch.compile refuses torch.sym_not on a plain bool, and `not` would pin a symbolic one."""
+    return condition == False  # noqa: E712
+
+
 def select(condition: bool, a: Any, b: Any) -> Any:
     return a if condition else b

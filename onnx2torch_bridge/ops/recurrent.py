@@ -136,8 +136,13 @@ class Recurrent(Op):
         # on through padding, so they cannot give the cell state where a sequence ends.
         # vmap has no rule for them.
         fuses = fuses and steps > 1 and cell.P is None and (lengths is None or self.outputs < 3)
-        # Traced, they would also tie the graph to one length.
-        is_open = capturing.needs_one_graph() and capturing.is_symbolic(steps)
+        # torch.compile cannot take the kernels, and torch.export ties them to one length.
+        is_open = False
+        if capturing.is_traced() and steps > 1:
+            if not capturing.needs_one_graph():  # A graph break, as at nn.LSTM.
+                eager: Any = torch.compiler.disable(self._sweep)
+                return eager(cell, x, state, lengths, fuses)  # type: ignore[no-any-return]
+            is_open = torch.compiler.is_dynamo_compiling() or capturing.is_symbolic(steps)
         if fuses and not is_open and not torch._C._are_functorch_transforms_active():
             y, *last = self.kernel(cell, x, tuple(part.unsqueeze(0) for part in state))
             if lengths is None:
@@ -166,7 +171,7 @@ class Recurrent(Op):
         return state, [torch.stack([each[i] for each in states]) for i in range(kept)]
 
     def _scanned(self, cell: Cell, projected: Tensor, state: State, kept: int) -> tuple[Any, Any]:
-        def step(state: Any, gates: Any) -> tuple[State, State]:
+        def step(state: Any, gates: Any) -> Any:
             following = self.step(cell, gates[0], state)
             return following, following[:kept]
 
