@@ -225,7 +225,7 @@ class _Builder:
         node = self._node("get_attr", (), user)
         node.meta[ELEMENT_TYPE] = constant.element_type
         is_state = constant.trainable or is_quantised(constant) or _fills_fixed_slot(constant)
-        path = naming.path_of_tensor(constant.name)
+        path = naming.path_of_tensor(constant.original_name)
         self.members.append(
             Member(
                 self.weights.stored(constant),

@@ -14,6 +14,7 @@ from functools import cache, lru_cache
 import onnx_ir as ir
 from torch import Tensor, fx, nn
 
+from ..passes.editing import Constant
 from .scope import Scope
 
 Path = tuple[str, ...]
@@ -77,7 +78,7 @@ def path_of_tensor(name: str | None) -> Path:
 
 def path_of_layer(weights: Sequence[ir.Value | None]) -> Path:
     for weight in weights:
-        path = path_of_tensor(weight.name) if weight else ()
+        path = path_of_tensor(weight.original_name) if isinstance(weight, Constant) else ()
         if len(path) > 1 and path[-1] in _WEIGHT_SUFFIXES:
             return path[:-1]
     return ()

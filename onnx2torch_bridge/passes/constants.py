@@ -25,6 +25,7 @@ from .editing import (
     walk,
 )
 from .non_weights import is_known_table
+from .provenance import Provenance
 
 _LARGEST_NON_WEIGHT = 1024
 """Elements. Shapes, axes and scalars are read even when weights are not."""
@@ -40,11 +41,13 @@ _LAYERS = ("Conv", "ConvTranspose", "MatMul", "Gemm", "LSTM", "GRU", "RNN")
 
 def lift_constants(graph: ir.Graph, *, read_weights: bool) -> None:
     """Without `read_weights`, large constants become meta tensors."""
+    provenance = Provenance(graph)
     for each in graphs(graph):
         for value in list(each.initializers.values()):
             assert value.const_value is not None
             constant = _constant(value.const_value, value.name, read_weights)
             constant.from_initializer = True
+            provenance.note(value, constant)
             value.replace_all_uses_with(constant)
         each.initializers.clear()
     for node in walk(graph):
@@ -93,6 +96,8 @@ def mark_weights(graph: ir.Graph, overrides: Mapping[str, bool]) -> None:
                 value.name and not initializers_only
             )
             value.may_be_weight &= not is_known_table(value)
+            if value.was_learned is not None:
+                value.may_be_weight = value.was_learned
             value.trainable = value.may_be_weight and value.tensor.numel() > 1
             if value.name and value.name in overrides:
                 value.may_be_weight = value.trainable = overrides[value.name]

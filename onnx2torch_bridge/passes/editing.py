@@ -32,6 +32,10 @@ class Constant(ir.Value):
         self.data = data
         self.element_type = element_type
         self.from_initializer = False
+        self.original_name = name
+        """Its name before an exporter transposed or reshaped it, where the file tells."""
+        self.was_learned: bool | None = None
+        """Whether it stems from a parameter, where the file tells."""
         self.mapped = False
         """Whether the module keeps `data` as it is, in place of a contiguous copy."""
         self.may_be_weight = False
@@ -49,6 +53,7 @@ class Constant(ir.Value):
         other = Constant(data, self.element_type, self.name)
         other.from_initializer, other.mapped = self.from_initializer, self.mapped
         other.may_be_weight, other.trainable = self.may_be_weight, self.trainable
+        other.original_name = self.original_name
         return other
 
 

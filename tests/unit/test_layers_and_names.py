@@ -121,6 +121,23 @@ def test_only_weights_are_parameters():
     assert sorted(module.state_dict()) == ["gain", "linear.weight"]
 
 
+def test_the_dynamo_exporters_notes_tell_parameters_from_tables():
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.act, self.std = nn.PReLU(4), nn.Parameter(torch.rand(3))
+            self.register_buffer("offsets", torch.rand(3))
+
+        def forward(self, x):
+            return self.act(x) * self.std + self.offsets + torch.arange(3).sin()
+
+    program = torch.onnx.export(Net().eval(), (torch.rand(2, 4, 3),), verbose=False)
+    assert dict(bridge.convert(program.model_proto).named_parameters()).keys() == {
+        "act.weight",
+        "std",
+    }
+
+
 def test_a_returned_weight_is_a_copy():
     module = bridge.convert(make_model([], {}, ["w"], {"w": W}))
     with torch.no_grad():
