@@ -35,8 +35,6 @@ class Subject:
 def check_available(contestant: str, subject: Subject, device: str) -> None:
     if contestant in RIVALS and find_spec(contestant) is None:
         raise Outcome("not run", "not installed")
-    if contestant in (OPTIMIZE, COMPILED, BFLOAT16) and not hasattr(bridge, "optimize"):
-        raise Outcome("not run", "there is no optimize")
     if contestant == BY_HAND and subject.network is None:
         raise Outcome("not run", "there is no hand-written model")
     if contestant == RUNTIME and device != "cpu":
@@ -62,8 +60,8 @@ def load(contestant: str, subject: Subject, device: str = "cpu") -> Any:
         module = bridge.convert(subject.file, device=device)
         if contestant == CONVERT:
             return module
-        precision = {"dtype": torch.bfloat16} if contestant == BFLOAT16 else {}
-        return bridge.optimize(module, compile=contestant != OPTIMIZE, **precision)
+        dtype = torch.bfloat16 if contestant == BFLOAT16 else None
+        return bridge.optimize(module, compile=contestant != OPTIMIZE, dtype=dtype)
     if contestant == BY_HAND:
         assert subject.network
         return subject.network().to(device).eval()

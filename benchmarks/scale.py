@@ -10,10 +10,10 @@ from pathlib import Path
 from threading import Event, Thread
 
 import torch
+from onnx.reference import ReferenceEvaluator
 
 import onnx2torch_bridge as bridge
 from model_zoo.downloads import default_cache
-from model_zoo.oracle import open_session
 
 from . import graphs
 from .contestants import CONVERT, bind
@@ -128,7 +128,8 @@ def _round_trip(file: Path, question: Question) -> Figures:
     _ask(copy, question)
     with _timed(figures, EXPORT_S):
         bridge.export(module, file)
-    question.check(CONVERT, open_session(file).run(None, question.feeds))
+    # onnxruntime takes minutes to open a graph of this size.
+    question.check(CONVERT, ReferenceEvaluator(str(file)).run(None, question.feeds))
     return figures
 
 

@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import os
+import pkgutil
 import re
 import time
 import warnings
@@ -14,21 +15,22 @@ from typing import Any, Self, TypeVar
 
 import torch
 
+import onnx2torch_bridge as bridge
 from onnx2torch_bridge.errors import brief
 
+from .contestants import RIVALS
 from .records import Outcome
 
 T = TypeVar("T")
 
+_OUR_MODULES = [
+    module.name
+    for module in pkgutil.walk_packages(bridge.__path__, "onnx2torch_bridge.")
+    if not module.name.endswith("__main__")
+]
 _CONTEXT = multiprocessing.get_context("forkserver")
 # Imported once, and not on anyone's clock. Those that are not installed are passed over.
-_CONTEXT.set_forkserver_preload(
-    [
-        *("benchmarks.sections", "onnx2torch_bridge.tuning.optimization"),
-        *(f"onnx2torch_bridge.{name}" for name in ("conversion", "inspection", "exporting")),
-        *("onnx2torch", "onnx2pytorch", "onnx2fx"),
-    ]
-)
+_CONTEXT.set_forkserver_preload(["benchmarks.sections", *RIVALS, *_OUR_MODULES])
 
 
 @dataclass(frozen=True)
