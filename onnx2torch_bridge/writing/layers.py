@@ -139,15 +139,20 @@ def _affine(
 @_writes(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 def _batch_norm(out: Emitter, layer: nn.BatchNorm2d, x: ir.Value) -> ir.Value:
     _require(layer.running_mean is not None, out, layer)
-    return out.add(
+    assert layer.running_mean is not None
+    # In a module cast to half, a layer whose statistics do not fit keeps its type.
+    own, cast_to = dtypes.ELEMENT_TYPES[layer.running_mean.dtype], out.tensors.cast_to
+    is_wider = cast_to not in (0, own)
+    y = out.add(
         "BatchNormalization",
-        x,
+        out.add("Cast", x, to=own) if is_wider else x,
         *_affine(out, layer, layer.num_features, layer.running_mean),
         out.weight(layer.running_mean),
         out.weight(layer.running_var),
         epsilon=float(layer.eps),
         momentum=None if layer.momentum is None else 1.0 - layer.momentum,
     )
+    return out.add("Cast", y, to=cast_to) if is_wider else y
 
 
 @_writes(nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)

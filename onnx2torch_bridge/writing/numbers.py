@@ -28,6 +28,7 @@ _OPERATORS: dict[Any, str] = {
     operator.and_: "And",
     operator.or_: "Or",
     torch.sym_not: "Not",
+    host.negated: "Not",
 }
 _COMPARISONS: dict[Any, str] = {
     operator.eq: "Equal",
