@@ -56,6 +56,7 @@ def measure(
     from onnx2torch_bridge.conversion import usable_device
 
     from .contestants import BY_HAND, EVERYONE, OURS
+    from .exporting import BRIDGE, EXPORTED
     from .models import MODELS, SIZES
     from .page import environment, write_page
     from .records import Outcome, Results
@@ -100,7 +101,7 @@ def measure(
     if docs:
         write_page(stored)
     faults = (r for r in shown if r.status in ("wrong", "failed") and r.section != "coverage")
-    if any(fault.contestant in (*OURS, "") for fault in faults):
+    if any(fault.contestant in (*OURS, BRIDGE, EXPORTED, "") for fault in faults):
         raise typer.Exit(MISMATCH)
 
 

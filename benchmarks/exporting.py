@@ -3,6 +3,7 @@
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -46,7 +47,8 @@ def file_speeds(model: Model, settings: Settings) -> list[Record]:
         target = Path(scratch, "model.onnx")
         alone(settings, _round_trip, subject.file, target)
         entrants = {ORIGINAL: (RUNTIME, subject), EXPORTED: (RUNTIME, Subject(target))}
-        return race("exported", model.name, entrants, questions, prepare_inference, settings)
+        longer = replace(settings, seconds=4 * settings.seconds)  # To tell a difference of 5%.
+        return race("exported", model.name, entrants, questions, prepare_inference, longer)
 
 
 def _round_trip(file: Path, target: Path) -> None:
