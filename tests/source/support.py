@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from onnx2torch_bridge.writing.source.package import to_source
+from onnx2torch_bridge import to_source
 
 _NUMBERS = itertools.count()
 

@@ -16,10 +16,10 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 import onnx2torch_bridge as bridge
+from onnx2torch_bridge import to_source
 from onnx2torch_bridge.errors import ExportError
 from onnx2torch_bridge.ops import registry
 from onnx2torch_bridge.writing.source import runtime, shipping
-from onnx2torch_bridge.writing.source.package import to_source
 from tests.helpers import floats, make_model, node_model
 from tests.source import custom_layers
 from tests.source.support import assert_clean_under_ruff, assert_identical, imported, written
@@ -187,6 +187,7 @@ def test_stock_layers_put_in_by_the_user(tmp_path):
     module.layers[1].relu = nn.Sequential()
     module.layers[1].relu.add_module("an odd-name", nn.PReLU(4))
     module.layers[2].relu = nn.LeakyReLU(0.3)
+    module.layers[2].dense = nn.TransformerEncoderLayer(4, 2, 8, activation="gelu", bias=False)
     module.spare = nn.ModuleDict({"rnn": nn.LSTM(2, 3, 2), "heads": nn.MultiheadAttention(4, 2)})
     module.train()(X)
     model = check(module.eval(), tmp_path, X)

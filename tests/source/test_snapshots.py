@@ -8,7 +8,7 @@ import pytest
 from onnx import helper
 
 import onnx2torch_bridge as bridge
-from onnx2torch_bridge.writing.source.package import to_source
+from onnx2torch_bridge import to_source
 from tests.helpers import floats, make_model
 
 HEADER = '<ir_version: 10, opset_import: ["" : 21]>'

@@ -8,6 +8,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 from torch import Tensor, fx, nn
+from torch.fx.graph import CodeGen
 
 from ...errors import ExportError
 from ...lowering.module import ConvertedModule
@@ -146,7 +147,7 @@ class Classes:
     def _plan(self, module: fx.GraphModule, path: Path, is_model: bool) -> None:
         main = Plan(module).main
         is_variadic = any(str(node.target).startswith("*") for node in main.parameters)
-        if is_variadic or type(module.graph._codegen) is not fx.CodeGen:
+        if is_variadic or type(module.graph._codegen) is not CodeGen:
             raise ExportError(
                 f"Cannot write {layers.describe(module, path)}: it packs or unpacks its arguments."
             )
@@ -174,8 +175,8 @@ class Classes:
         return [*header, *checks, *[""] * bool(checks), *forward.body()]
 
     def _bases(self, module: nn.Module, path: Path) -> list[str]:
-        bases = [] if path else [runtime.CarefulModule]
-        bases += [Scope] * any(is_indexed(module, name) for name in module._modules)  # type: ignore[list-item]
+        bases: list[type[nn.Module]] = [] if path else [runtime.CarefulModule]
+        bases += [Scope] * any(is_indexed(module, name) for name in module._modules)
         return [self._values.reference(base) for base in bases or [nn.Module]]
 
     def _class_name(self, path: Path) -> str:

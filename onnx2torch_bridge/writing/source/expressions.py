@@ -140,13 +140,13 @@ class Expressions:
 
 
 @cache
-def _inputs(cls: type[Op]) -> list[inspect.Parameter]:
-    return list(inspect.signature(cls.forward).parameters.values())[1:]
+def _inputs(forward: Callable[..., Any]) -> list[inspect.Parameter]:
+    return list(inspect.signature(forward).parameters.values())[1:]
 
 
 def _with_names(cls: type[Op], args: tuple[Any, ...]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A row of bare numbers and Nones says little, so those are passed by name."""
-    inputs = _inputs(cls)
+    inputs = _inputs(cls.forward)
     bare = [index for index, value in enumerate(args) if not isinstance(value, fx.Node)]
     is_plain = all(each.kind == each.POSITIONAL_OR_KEYWORD for each in inputs)
     if not is_plain or len(args) > len(inputs) or (len(bare) < 2 and None not in args):

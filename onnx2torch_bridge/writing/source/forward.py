@@ -14,7 +14,9 @@ from .values import Values
 from .variables import PLAIN, Variables, free_name, stem
 
 _DEPTH = 2
-_LONGEST_PREFIX = 28
+_LONGEST_PREFIX = 18
+_MOST_REPEATED = 72
+"""Characters, over all uses of a prefix."""
 _PATIENCE = 8
 """For how many statements a dead tensor may keep its name, before it gets a `del`."""
 
@@ -60,10 +62,10 @@ class Forward:
         taken = set(function.names)
         for prefix, uses in Counter(path[:-1] for path in paths).items():
             length = len(self._full_path(prefix))
-            if length > _LONGEST_PREFIX * (1 if uses > 1 else 2):
+            if length > _LONGEST_PREFIX and length * uses > _MOST_REPEATED:
                 words = [part for part in prefix if not part.isdigit()] or ["block"]
-                name = stem(words[-1]).rstrip("_")
-                wishes = [f"{name}_layers"] if name in PLAIN else [stem(name), f"{name}_layers"]
+                name = stem(words[-1])
+                wishes = ["block" if name in PLAIN else name]
                 aliases[prefix] = free_name(wishes, taken.__contains__)
                 taken.add(aliases[prefix])
         return aliases
@@ -129,7 +131,8 @@ class Forward:
         return lines
 
     def _is_result(self, step: Step) -> bool:
-        return self._function.result == (tuple(step.results) if step.unpacks else step.results[0])
+        made = tuple(step.results) if step.unpacks else step.results[0]
+        return bool(self._function.result == made)
 
     def _targets(self, step: Step) -> list[str]:
         return [self._variables.names.get(value, "_") if value else "_" for value in step.results]

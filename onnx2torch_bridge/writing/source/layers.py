@@ -14,7 +14,7 @@ from ...ops.base import Op
 from ...ops.registry import convention
 from .shipping import is_ours
 
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _NO_SETTINGS = frozenset({*vars(nn.Module()), "_compiled_call_impl"})
 _MISSING = object()
 
@@ -46,7 +46,7 @@ def recipe(
     layer: nn.Module, path: tuple[str, ...], attributes: Mapping[str, Any]
 ) -> tuple[dict[str, Any], nn.Module]:
     """Keywords for the layer's class, and what they build. `attributes` are its ONNX node's."""
-    cls = type(layer)
+    cls: Any = type(layer)
     if isinstance(layer, Op) and is_ours(cls.__module__):
         # Its fields say it all, and only floats can have changed, by a cast.
         own = layer.buffers(recurse=False)
@@ -98,8 +98,9 @@ def positional(cls: type[nn.Module]) -> list[str]:
 
 def _keywords(layer: nn.Module, attributes: Mapping[str, Any]) -> dict[str, Any]:
     keywords = dict(attributes)
+    inner = _inner_settings(layer)
     for name, parameter in _parameters(type(layer)).items():
-        value, default = getattr(layer, name, _MISSING), parameter.default
+        value, default = inner.get(name, getattr(layer, name, _MISSING)), parameter.default
         if name == "bias" and isinstance(default, bool):
             value = getattr(layer, "in_proj_bias", value)
             if value is None and getattr(layer, "weight", _MISSING) is None:
@@ -117,6 +118,21 @@ def _keywords(layer: nn.Module, attributes: Mapping[str, Any]) -> dict[str, Any]
     if type(layer) is nn.RNN:
         keywords["nonlinearity"] = layer.nonlinearity
     return keywords
+
+
+def _inner_settings(layer: nn.Module) -> dict[str, Any]:
+    """The arguments that a transformer layer keeps only in its parts."""
+    if not isinstance(layer, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer):
+        return {}
+    return {
+        "d_model": layer.linear1.in_features,
+        "nhead": layer.self_attn.num_heads,
+        "dim_feedforward": layer.linear1.out_features,
+        "dropout": layer.dropout.p,
+        "layer_norm_eps": layer.norm1.eps,
+        "batch_first": layer.self_attn.batch_first,
+        "bias": layer.linear1.bias is not None,
+    }
 
 
 def _difference(layer: nn.Module, rebuilt: nn.Module) -> str:

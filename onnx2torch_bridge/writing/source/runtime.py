@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ...errors import InputError
 from ...lowering.calling import _is_same_kind
-from ...lowering.module import _cast_carefully
+from ...lowering.module import _cast_carefully, _sparing
 from ...reading.signature import fits
 
 
@@ -21,7 +21,8 @@ class CarefulModule(nn.Module):
     """Under `half()` and the like, mask constants stay finite and float8 weights stay float8."""
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(partial(_cast_carefully, fn), recurse)  # type: ignore[no-untyped-call]
+        fn = _sparing(self, partial(_cast_carefully, fn))
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         return self
 
 

@@ -171,7 +171,8 @@ def _definition(node: ast.stmt, lines: list[str], module: str, paragraph: int) -
     names = {symbol.get_name() for symbol in table.get_symbols() if symbol.is_assigned()} - {"_"}
     parts = list(ast.walk(node))
     owners = {part.value: part.attr for part in parts if isinstance(part, ast.Attribute)}
-    uses, local_imports = set(_globals(table)), []
+    uses = set(_globals(table))
+    local_imports: list[Import] = []
     attributes: dict[str, set[str]] = {}
     for part in parts:
         if isinstance(part, ast.Name):

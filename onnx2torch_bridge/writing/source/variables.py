@@ -4,6 +4,7 @@ A value that only replaces the one before it keeps that one's name. Such a chain
 it has to wait for other work; then it is named after the layer that began it.
 """
 
+import operator
 import re
 from collections.abc import Callable, Iterator, Mapping
 from itertools import count
@@ -14,11 +15,13 @@ from ...lowering.naming import identifier, snake_case, variable
 from ...lowering.origin import ELEMENT_TYPE, ORIGIN
 from ...ops.dtypes import BOOL
 from ...ops.host import ToHost
+from ...passes.schemas import newest_schema
 from .steps import Function, Step, is_arithmetic
 from .values import GLOBALS
 
 PLAIN = ("x", "y", "z")
 _LONGEST = 24
+_SMALL_SCOPE = 8
 _TRANSFORMS = ("Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "If", "Loop", "Scan")
 
 
@@ -54,6 +57,7 @@ class Variables:
     ) -> None:
         """`results` gives names to the values that are returned."""
         self._root, self._steps, self._results = root, function.steps, results
+        self._depth = len(function.scope)
         self.names = dict(zip(function.parameters, function.names, strict=True))
         self._last = {value: i for i, step in enumerate(self._steps) for value in step.reads}
         self._last.update(dict.fromkeys(function.returned, len(self._steps)))
@@ -113,20 +117,21 @@ class Variables:
         waits = any(self._last.get(each, 0) > self._born[each] + 1 for each in chain)
         description = self._description(step)
         if step.unpacks:
-            return self._part_wishes(value, step)
+            return _part_wishes(value)
+        description = description or (self._scope_name(step) if waits else "")
         if waits and (description or earlier):
             return [description or self.names[earlier]]  # type: ignore[index]
         if description:
             return ["x", description] if len(chain) == 1 else [*PLAIN, description]
         return [*PLAIN, stem(step.path[-1]) if step.path else "x"]
 
-    def _part_wishes(self, value: fx.Node, step: Step) -> list[str]:
-        origin = value.meta.get(ORIGIN)
-        if origin and isinstance(step.action, fx.Node):
-            name = origin.outputs[step.results.index(value)]
-            if re.fullmatch(r"[A-Za-z_]{2,16}", name):
-                return [stem(name)]
-        return [*PLAIN, "part"]
+    def _scope_name(self, step: Step) -> str:
+        """The name of the small scope that a step lies in, such as a quantised layer's."""
+        scope = step.path[:-1]
+        if len(scope) <= self._depth or scope[-1].isdigit():
+            return ""
+        is_small = len(self._root.get_submodule(".".join(scope))._modules) <= _SMALL_SCOPE
+        return stem(scope[-1]) if is_small else ""
 
     def _description(self, step: Step) -> str:
         """The name of the module that is called, if it says more than what the operator is."""
@@ -144,6 +149,18 @@ class Variables:
     def _op_type(self, step: Step) -> str:
         origin = step.action.meta.get(ORIGIN) if isinstance(step.action, fx.Node) else None
         return origin.op_type if origin else ""
+
+
+def _part_wishes(node: fx.Node) -> list[str]:
+    """For one of several results: its name in the file, or else in the standard."""
+    origin = node.meta.get(ORIGIN)
+    names = []
+    if origin and node.target is operator.getitem and isinstance(index := node.args[1], int):
+        schema = newest_schema(origin.domain, origin.op_type)
+        formal = [each.name for each in schema.outputs] if schema else []
+        names = [*origin.outputs[index : index + 1], *formal[index : index + 1] * (len(formal) > 1)]
+    telling = [stem(name) for name in names if re.fullmatch(r"[A-Za-z_]{2,16}", name)]
+    return telling[:1] or [*PLAIN, "part"]
 
 
 def _number_name(node: fx.Node) -> str:
