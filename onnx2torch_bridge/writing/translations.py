@@ -1,0 +1,131 @@
+"""ONNX for the PyTorch operations that torch.onnx.export gets wrong, or lacks.
+
+The exporter passes tensors as ir.Values that know their type and shape, and dtypes as numbers.
+"""
+
+from collections.abc import Callable, Sequence
+from math import inf
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from onnxscript import opset18
+
+op: Any = opset18
+_HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+
+
+def translations() -> dict[Any, Callable[..., Any]]:
+    aten = torch.ops.aten
+    table: dict[Any, Callable[..., Any]] = {
+        aten.hardsigmoid.default: _hard_sigmoid,
+        aten.hardswish.default: _hard_swish,
+        aten.linalg_matrix_norm.default: _matrix_norm,
+        aten.linalg_vector_norm.default: _vector_norm,
+        aten.log_softmax.int: _log_softmax,
+        aten.softmax.int: _softmax,
+        aten.squeeze.dim: _squeeze,
+        aten.uniform.default: _uniform,
+    }
+    if hasattr(torch.ops.torchvision, "roi_pool"):  # Only once torchvision is imported.
+        table[torch.ops.torchvision.roi_pool.default] = _roi_pool
+    return table
+
+
+def _number(value: float, dtype: Any) -> Any:
+    """A bare Python float would pass through float32."""
+    return op.Constant(value=ir.tensor(value, dtype=ir.DataType(dtype)))
+
+
+def _cast(x: Any, dtype: Any) -> Any:
+    return x if x.dtype == dtype else op.Cast(x, to=dtype)
+
+
+def _asked_type(x: Any, dtype: int | None) -> Any:
+    return x.dtype if dtype in (None, -1) else ir.DataType(dtype)
+
+
+def _hard_sigmoid(self: Any) -> Any:
+    if self.dtype != ir.DataType.DOUBLE:  # An attribute holds a sixth only as a float32.
+        return op.HardSigmoid(self, alpha=1 / 6, beta=0.5)
+    zero, three, six = (_number(value, self.dtype) for value in (0.0, 3.0, 6.0))
+    return op.Div(op.Clip(op.Add(self, three), zero, six), six)
+
+
+def _hard_swish(self: Any) -> Any:
+    is_double = self.dtype == ir.DataType.DOUBLE
+    return op.Mul(self, _hard_sigmoid(self)) if is_double else op.HardSwish(self)
+
+
+def _vector_norm(
+    self: Any,
+    ord: float = 2.0,
+    dim: Sequence[int] | None = None,
+    keepdim: bool = False,
+    dtype: int = -1,
+) -> Any:
+    """torch's loses `keepdim` without `dim`, fails on scalars, and overflows in float16."""
+    result_type = _asked_type(self, dtype)
+    wide = ir.DataType.FLOAT if result_type in _HALVES else result_type
+    x = _cast(self, wide)
+    axes = op.Constant(value_ints=list(dim)) if dim and len(self.shape) else None
+    if ord in (1, 2):
+        norm = (op.ReduceL1 if ord == 1 else op.ReduceL2)(x, axes, keepdims=keepdim)
+    elif ord in (inf, -inf):
+        norm = (op.ReduceMax if ord > 0 else op.ReduceMin)(op.Abs(x), axes, keepdims=keepdim)
+    elif ord == 0:
+        is_counted = op.Not(op.Equal(x, _number(0.0, wide)))
+        norm = op.ReduceSum(op.Cast(is_counted, to=wide), axes, keepdims=keepdim)
+    else:
+        total = op.ReduceSum(op.Pow(op.Abs(x), _number(ord, wide)), axes, keepdims=keepdim)
+        norm = op.Pow(total, _number(1 / ord, wide))
+    return norm if wide == result_type else op.Cast(norm, to=result_type)
+
+
+def _matrix_norm(
+    self: Any, ord: float, dim: Sequence[int] = (-2, -1), keepdim: bool = False, dtype: int = -1
+) -> Any:
+    """torch's turns float16 into float32."""
+    if abs(ord) not in (1, inf):
+        raise NotImplementedError(f"ONNX has no singular values for a matrix norm of order {ord}")
+    sums = _vector_norm(self, 1, [dim[0] if abs(ord) == 1 else dim[1]], True, dtype)
+    extreme = op.ReduceMax if ord > 0 else op.ReduceMin
+    return extreme(sums, op.Constant(value_ints=list(dim)), keepdims=keepdim)
+
+
+def _normalised(operator: Any, self: Any, dim: int, dtype: int | None) -> Any:
+    """`dtype` applies to the input, where torch's exporter casts the result."""
+    x = _cast(self, _asked_type(self, dtype))
+    if len(self.shape):
+        return operator(x, axis=dim)
+    return op.Squeeze(operator(op.Unsqueeze(x, op.Constant(value_ints=[0])), axis=0))
+
+
+def _softmax(self: Any, dim: int, dtype: int = -1) -> Any:
+    return _normalised(op.Softmax, self, dim, dtype)
+
+
+def _log_softmax(self: Any, dim: int, dtype: int = -1) -> Any:
+    return _normalised(op.LogSoftmax, self, dim, dtype)
+
+
+def _squeeze(self: Any, dim: int) -> Any:
+    """PyTorch keeps an axis that is longer than 1, where ONNX's Squeeze fails."""
+    if len(self.shape) and self.shape[dim] == 1:
+        return op.Squeeze(self, op.Constant(value_ints=[dim]))
+    return op.Identity(self)
+
+
+def _uniform(self: Any, low: float = 0.0, high: float = 1.0, generator: None = None) -> Any:
+    if self.dtype not in _HALVES:
+        return op.RandomUniformLike(self, low=float(low), high=float(high))
+    drawn = op.RandomUniformLike(self, dtype=ir.DataType.FLOAT, low=float(low), high=float(high))
+    return op.Cast(drawn, to=self.dtype)
+
+
+def _roi_pool(input: Any, rois: Any, spatial_scale: float, height: int, width: int) -> Any:
+    """The second result, which only the backward pass reads, is left out."""
+    is_half = input.dtype in _HALVES
+    wide = [op.Cast(each, to=ir.DataType.FLOAT) if is_half else each for each in (input, rois)]
+    pooled = op.MaxRoiPool(*wide, pooled_shape=[height, width], spatial_scale=spatial_scale)
+    return [op.Cast(pooled, to=input.dtype) if is_half else pooled]
