@@ -17,7 +17,8 @@ def decoding(
 ) -> Callable[[], Any]:
     """`carried` gives, for each cache among the inputs, the output that replaces it."""
     is_session = isinstance(loaded, onnxruntime.InferenceSession)
-    state = dict(feeds) if is_session else dict(zip(feeds, tensors(feeds, device), strict=True))
+    values = feeds.values() if is_session else tensors(feeds, device)
+    state: Feeds = dict(zip(feeds, values, strict=True))
 
     def step() -> list[Any]:
         outputs = listed(loaded.run(None, state) if is_session else loaded(*state.values()))
