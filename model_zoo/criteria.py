@@ -129,9 +129,11 @@ def _nudge(model: Path, target: Path, random: np.random.Generator) -> None:
 
 
 def kokoro_in_parts(name: str, criterion: Criterion, folder: Path, device: str) -> Report:
-    """The cut file by the criterion. Of the whole one, only that it gives sound and no NaN."""
+    """The cut file by the criterion, and the published one node by node."""
     report = criterion(folder, device)
-    (waveform,) = backend.run_model(kokoro.published(name), kokoro.inputs(), device)
-    problem = None if np.isfinite(waveform).all() and waveform.any() else "silent or not finite"
-    check = Check("uncut file", "waveform", None, problem, "uncut, only checked to be finite")
+    whole = verify(kokoro.published(name), inputs=kokoro.inputs(), nodes=True, device=device)
+    assert whole.nodes is not None
+    problem = None if whole.matches else " ".join(whole.lines())
+    note = f"{len(whole.nodes.checks)} nodes, each within {whole.nodes.largest_isolated:.1e}"
+    check = Check("published file", "nodes", None, problem, note)
     return replace(report, checks=(*report.checks, check))

@@ -33,3 +33,9 @@ def pack(folder, archive):
     with tarfile.open(archive, "w:gz") as members:
         members.add(folder, folder.name)
     return archive
+
+
+def parsed(inputs, body, outputs="y"):
+    """A model from ONNX's text syntax."""
+    header = '<ir_version: 10, opset_import: ["" : 21]>'
+    return onnx.parser.parse_model(f"{header} g ({inputs}) => ({outputs}) {{ {body} }}")

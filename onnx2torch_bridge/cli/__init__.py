@@ -1,20 +1,50 @@
 """The onnx2torch-bridge command. Each subcommand has a file, and imports torch only when run."""
 
+import sys
 from collections.abc import Sequence
+from importlib import import_module
+from typing import Annotated
 
+import typer
+
+from ..errors import InputError, brief
+from .convert import convert
+from .export import export
+from .inspect import inspect
+from .profile import profile
+from .run import run_model
 from .running import make_app, run
 from .verify import verify
 
 app = make_app()
+app.command()(inspect)
+app.command("run")(run_model)
+app.command()(convert)
+app.command()(export)
 app.command()(verify)
+app.command()(profile)
 
 
 @app.callback()
-def _overview() -> None:
+def _overview(
+    modules: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--import", metavar="MODULE", help="First import a module that registers operators."
+        ),
+    ] = None,
+) -> None:
     """Turn ONNX models into PyTorch modules, and check them.
 
     Exits with 0 for success, 1 for a mismatch and 2 for bad input.
     """
+    for name in modules or ():
+        if "" not in sys.path:
+            sys.path.append("")
+        try:
+            import_module(name.removesuffix(".py"))
+        except (ImportError, TypeError, ValueError) as error:
+            raise InputError(f"Cannot import {name!r}: {brief(error)}.") from error
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -2,7 +2,8 @@
 
 import json
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from ..errors import printable
@@ -10,7 +11,7 @@ from ..validation.text import plain_table
 
 
 def print_table(
-    headings: Sequence[str], rows: Sequence[Sequence[str]], styles: Mapping[str, str]
+    headings: Sequence[str], rows: Sequence[Sequence[str]], styles: Mapping[str, str] | None = None
 ) -> None:
     """`styles` colours the cells under "Result" by the word that they begin with."""
     if not sys.stdout.isatty():
@@ -22,13 +23,21 @@ def print_table(
     from rich.text import Text
 
     def cell(heading: str, text: str) -> Text:
-        fitting = (style for word, style in styles.items() if text.startswith(word))
+        fitting = (style for word, style in (styles or {}).items() if text.startswith(word))
         return Text(printable(text), next(fitting, "") if heading == "Result" else "")
 
-    table = Table(*(Column(heading, overflow="fold") for heading in headings), box=box.SIMPLE_HEAD)
+    columns = (Column(heading, overflow="fold") for heading in headings)
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for row in rows:
         table.add_row(*map(cell, headings, row))
     Console().print(table)
+
+
+def print_facts(facts: Sequence[tuple[str, str]]) -> None:
+    """Labels, and their values in a column beside them."""
+    width = max(len(label) for label, _ in facts)
+    for label, value in facts:
+        print_line(f"{label:{width}}  {value}")
 
 
 def print_line(text: str) -> None:
@@ -37,6 +46,33 @@ def print_line(text: str) -> None:
 
 def print_json(data: Any) -> None:
     print(json.dumps(data, indent=2, allow_nan=False))
+
+
+@contextmanager
+def showing_progress() -> Iterator[Callable[..., None]]:
+    """Gives a function of (what is being done, parts done, parts in all). Silent in a pipe."""
+    if not sys.stderr.isatty():
+        yield lambda *_: None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns = (
+        progress.SpinnerColumn(),
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TimeElapsedColumn(),
+    )
+    console = Console(stderr=True)
+    with progress.Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task("Starting", total=None)
+
+        def show(doing: str, done: int = 0, total: int = 0) -> None:
+            bar.tasks[0].total = total or None  # `update` cannot take a total away.
+            bar.update(task, description=doing, completed=done)
+
+        yield show
 
 
 def _print_plain(text: str) -> None:

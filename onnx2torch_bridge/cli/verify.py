@@ -1,22 +1,43 @@
 """onnx2torch-bridge verify"""
 
+from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from .output import print_json, print_line, print_table
+from .options import Device as Device
+from .options import Dim, Inputs, Json, parse_dims
+from .output import print_json, print_line, print_table, showing_progress
 from .running import MISMATCH
 
-Device = Annotated[str, typer.Option(metavar="NAME", help="Where to run, such as cpu or cuda.")]
+_STYLES = {
+    **dict.fromkeys(("MISMATCH", "FAULTY"), "bold red"),
+    **dict.fromkeys(("not", "drifts"), "yellow"),
+    "ok": "green",
+}
 
 
 def verify(
     path: Annotated[
         str,
         typer.Argument(
-            metavar="PATH", help="A folder or .tar.gz with a model and its test data sets."
+            metavar="PATH", help="A model, or a folder or .tar.gz with a model and its data sets."
         ),
     ],
+    inputs: Inputs = None,
+    dim: Dim = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="Seeds made-up inputs.")] = None,
+    nodes: Annotated[
+        bool, typer.Option("--nodes", help="Compare every node, accumulated and in isolation.")
+    ] = False,
+    everything: Annotated[
+        bool, typer.Option("--all", help="List every output and node, not just the worst.")
+    ] = False,
+    save_node: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="As --nodes, and save the first faulty node."),
+    ] = None,
     rtol: Annotated[
         float | None, typer.Option(help="Error allowed relative to each value.  [default: 1e-3]")
     ] = None,
@@ -25,18 +46,43 @@ def verify(
         typer.Option(help="Error allowed besides, relative to the peak.  [default: 1e-4]"),
     ] = None,
     device: Device = "cpu",
-    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    strict_float32: Annotated[
+        bool, typer.Option("--strict-float32", help="Check without TF32, which CUDA may use.")
+    ] = False,
+    as_json: Json = False,
 ) -> None:
-    """Check a model against its test data sets."""
-    from ..validation import verification
+    """Compare a model with its test data sets, or with onnxruntime."""
+    with showing_progress() as progress:
+        from ..validation import verification
+        from ..validation.drafts import check_target
+        from .loading import given_inputs
 
-    given = {name: value for name, value in (("rtol", rtol), ("atol", atol)) if value is not None}
-    report = verification.verify(path, device=device, **given)
+        if save_node is not None:
+            check_target(save_node, is_folder=True)
+        report = verification.verify(
+            path,
+            inputs=partial(given_inputs, inputs) if inputs else None,
+            dims=parse_dims(dim),
+            seed=seed,
+            nodes=nodes or save_node is not None,
+            rtol=rtol,
+            atol=atol,
+            device=device,
+            strict_float32=strict_float32,
+            progress=progress,
+        )
+    lines = report.lines()
+    if save_node is not None and report.nodes and report.nodes.faults:
+        report.nodes.save_fault(save_node)
+        lines.insert(-1, f"Saved that node, with its inputs and expected outputs, in {save_node}.")
     if as_json:
         print_json(report.to_dict())
     else:
-        styles = {"ok": "green", "MISMATCH": "bold red", "not": "yellow"}
-        print_table(report.HEADINGS, report.rows(), styles)
-        print_line(report.summary())
+        for headings, rows in report.tables(everything=everything):
+            print_table(headings, rows, _STYLES)
+            if report.nodes:
+                print_line("")
+        for line in lines:
+            print_line(line)
     if not report.matches:
         raise typer.Exit(MISMATCH)

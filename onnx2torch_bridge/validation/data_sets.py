@@ -2,7 +2,8 @@
 
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
@@ -44,13 +45,74 @@ class DataSet:
 
 
 def read_data_set(path: Path, signature: Signature) -> DataSet:
-    try:
+    with _reading(path.name):
         data = _read_npz(path, signature) if path.suffix == ".npz" else _read_pb(path, signature)
-    except _UNREADABLE as error:
-        raise DataSetError(f"Cannot read {path.name!r}: {brief(error)}") from error
     if not data.outputs:
         raise DataSetError(f"{path.name!r} holds no expected output.")
     return data
+
+
+def write_data_set(folder: Path, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> None:
+    folder.mkdir()
+    for role, values in (("input", inputs), ("output", outputs)):
+        for index, (name, value) in enumerate(values.items()):
+            (folder / f"{role}_{index}.pb").write_bytes(encode(name, value))
+
+
+def encode(name: str, value: Any) -> bytes:
+    """The content of a .pb file."""
+    if isinstance(value, np.ndarray):
+        return numpy_helper.from_array(value, name).SerializeToString()
+    if isinstance(value, list):
+        return numpy_helper.from_list(value, name).SerializeToString()
+    if isinstance(value, dict):
+        return numpy_helper.from_dict(value, name).SerializeToString()
+    return numpy_helper.from_optional(value, name).SerializeToString()
+
+
+def read_inputs(path: Path, signature: Signature, name: str | None) -> dict[str, Any]:
+    """From a .npy, .npz or .pb file, or a data set's folder. `name` is for a value without one."""
+    with _reading(str(path)):
+        if path.is_dir():
+            found = _bind_files(path, "input", list(signature.inputs), signature.inputs)
+            if not found:
+                raise ValueError("it holds no input_K.pb file.")
+            return found
+        suffix = path.suffix.lower()
+        if suffix == ".npz":
+            return _read_arrays(path)
+        if suffix not in (".npy", ".pb"):
+            raise ValueError("inputs are .npy, .npz or .pb files.")
+        if suffix == ".pb" and (named := _by_name(path.read_bytes(), signature.inputs)):
+            return {named[0]: _decode(named[1])}
+        if name is None:
+            raise ValueError(f"the model has no input left for it: {list(signature.inputs)}.")
+        if suffix == ".pb":
+            return {
+                name: _decode(_PROTOS[type(signature.inputs[name])].FromString(path.read_bytes()))
+            }
+        return {name: read_npy(path)}
+
+
+def read_npy(path: Path) -> NDArray[Any]:
+    with _reading(str(path)), path.open("rb") as file:
+        return np.lib.format.read_array(file, allow_pickle=False)
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except _UNREADABLE as error:
+        reason = error.strerror if isinstance(error, OSError) else None
+        raise DataSetError(f"Cannot read {name!r}: {reason or brief(error)}") from error
+
+
+def _read_arrays(file: Path) -> dict[str, NDArray[Any]]:
+    with zipfile.ZipFile(file) as members:
+        check_size(sum(member.file_size for member in members.infolist()))
+    with np.load(file, allow_pickle=False) as arrays:
+        return dict(arrays)
 
 
 def _read_pb(folder: Path, signature: Signature) -> DataSet:
@@ -113,10 +175,8 @@ def _decode(proto: Any) -> Any:
 
 def _read_npz(file: Path, signature: Signature) -> DataSet:
     """The arrays "inputs" and "outputs" each have one row for each of the model's."""
-    with zipfile.ZipFile(file) as members:
-        check_size(sum(member.file_size for member in members.infolist()))
-    with np.load(file, allow_pickle=False) as arrays:
-        inputs, outputs = list(arrays["inputs"]), list(arrays["outputs"])
+    arrays = _read_arrays(file)
+    inputs, outputs = list(arrays["inputs"]), list(arrays["outputs"])
     if len(inputs) != len(signature.inputs) or len(outputs) > len(signature.output_names):
         raise ValueError(
             f"it holds {len(inputs)} inputs and {len(outputs)} outputs, for a model {signature}."

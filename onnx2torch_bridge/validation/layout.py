@@ -15,12 +15,12 @@ from .errors import DataSetError
 class Layout:
     model: Path
     data_sets: list[Path]
-    """Folders of .pb files, and .npz files."""
+    """Folders of .pb files, and .npz files. There may be none."""
 
 
 @contextmanager
 def open_layout(path: Path) -> Iterator[Layout]:
-    """`path` is a folder, a .tar.gz of one, or a model with its data sets beside it."""
+    """`path` is a folder, a .tar.gz of one, or a model, perhaps with data sets beside it."""
     if not path.exists():
         raise DataSetError(f"{str(path)!r} does not exist.")
     if path.is_file() and path.name.lower().endswith((".tar.gz", ".tgz")):
@@ -30,7 +30,7 @@ def open_layout(path: Path) -> Iterator[Layout]:
     elif path.is_dir():
         yield _search(path, path)
     else:
-        yield Layout(path, _data_sets(path.parent, path.parent))
+        yield Layout(path, _data_sets(path.parent))
 
 
 def numbered(folder: Path, pattern: str) -> list[tuple[int, Path]]:
@@ -52,7 +52,7 @@ def _search(folder: Path, shown: Path) -> Layout:
     if len(models) > 1:
         names = [model.name for model in models]
         raise DataSetError(f"{str(shown)!r} holds several models, {names}; give the path of one.")
-    return Layout(models[0], _data_sets(folder, shown))
+    return Layout(models[0], _data_sets(folder))
 
 
 def _visible(folder: Path) -> list[Path]:
@@ -60,11 +60,6 @@ def _visible(folder: Path) -> list[Path]:
     return sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
 
 
-def _data_sets(folder: Path, shown: Path) -> list[Path]:
+def _data_sets(folder: Path) -> list[Path]:
     found = numbered(folder, r"test_data_set_(\d+)") + numbered(folder, r"test_data_(\d+)\.npz")
-    if not found:
-        raise DataSetError(
-            f"{str(shown)!r} holds no test_data_set_N folder and no test_data_N.npz file, "
-            "so there is nothing to compare with."
-        )
     return [entry for _, entry in found]

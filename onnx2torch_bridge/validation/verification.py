@@ -1,8 +1,10 @@
-"""verify(): runs a converted model on its data sets."""
+"""verify(): compares a converted model with its data sets, or with onnxruntime."""
 
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,43 +15,157 @@ from ..compare import Tolerance, compare
 from ..conversion import convert
 from ..errors import InputError, brief
 from ..lowering.module import ConvertedModule
+from ..passes.interface import declared_signature
 from ..reading.arrays import run_on_arrays
+from ..reading.hub import HubFile
+from ..reading.signature import Signature
+from ..reading.sources import Source
 from .data_sets import DataSet, read_data_set
 from .errors import DataSetError
 from .layout import open_layout
+from .live import compare_outputs
+from .nodes import Progress, compare_nodes
+from .precision import TF32_TOLERANCE, allowed_tf32, full_float32
+from .reference import read_flat
 from .report import Check, Report
+from .samples import Dims, candidates, described
 
 Judge = Callable[[DataSet, str, Any], Check]
 """Judges the value that the model gave for the named output."""
+Inputs = Mapping[str, Any] | Callable[[Signature], Mapping[str, Any]]
 
 
 def verify(
-    path: str | os.PathLike[str],
+    source: Source,
     *,
-    rtol: float = Tolerance.rtol,
-    atol: float = Tolerance.atol,
+    inputs: Inputs | None = None,
+    dims: Dims | None = None,
+    seed: int | None = None,
+    nodes: bool = False,
+    rtol: float | None = None,
+    atol: float | None = None,
     device: torch.device | str = "cpu",
+    strict_float32: bool = False,
+    progress: Progress | None = None,
 ) -> Report:
-    """Converts a model, runs it on its test data sets, and compares with the stored outputs.
+    """Converts a model, runs it, and compares with its test data sets or else with onnxruntime.
 
     A mismatch is in the report. A model or data set that cannot be used raises a BridgeError.
 
     Args:
-        path: A folder in the model zoo's layout, a .tar.gz of one, or the model file in one.
-        rtol: The error allowed relative to each expected value.
-        atol: The error allowed besides, as a fraction of the expected output's peak.
-        device: Where the model runs.
+        source: A folder in the model zoo's layout, a .tar.gz of one, or anything that `convert`
+            takes. Data sets beside a model file count, unless `inputs`, `dims` or `seed` is given.
+        inputs: Arrays or tensors by name, or a function from the signature to those. The rest
+            are made up.
+        dims: For made-up inputs, sizes by symbol or whole shapes by input name.
+        seed: For made-up inputs.
+        nodes: Also compares every node with onnxruntime, accumulated and in isolation.
+        rtol: The error allowed relative to each expected value: 1e-3, or more under TF32.
+        atol: The error allowed besides, as a fraction of the peak: 1e-4, or more under TF32.
+        device: Where the model runs, under torch's precision flags as they are.
+        strict_float32: Turns TF32 off for the length of the call.
+        progress: Called with what is being done, the parts done, and the parts in all.
     """
+    target = usable_device(device)
+    with ExitStack() as stack:
+        if strict_float32:
+            stack.enter_context(full_float32())
+        tolerance, notes = tolerance_on(target, rtol, atol)
+        job = _Job(tolerance, target, progress or (lambda *_: None))
+        is_path = isinstance(source, str | os.PathLike)
+        shown = os.fspath(source) if isinstance(source, str | os.PathLike) else "the model"
+        model, data_sets = source, []
+        is_told = bool(inputs or dims) or seed is not None
+        if is_path and not HubFile.at(shown):
+            layout = stack.enter_context(open_layout(Path(shown)))
+            model, data_sets = layout.model, [] if is_told else layout.data_sets
+            if not (data_sets or is_told or nodes or layout.model == Path(shown)):
+                raise DataSetError(
+                    f"{shown!r} holds no test_data_set_N folder and no test_data_N.npz file, so "
+                    "there is nothing to compare with. Name the model file, to use onnxruntime."
+                )
+        if nodes and data_sets:
+            notes.append(f"The inputs are those of {data_sets[0].name}.")
+            inputs = lambda signature: read_data_set(data_sets[0], signature).inputs  # noqa: E731
+        if data_sets and not nodes:
+            report = job.against_data_sets(model, data_sets)
+        else:
+            report = job.against_onnxruntime(model, inputs or {}, dims, seed or 0, nodes)
+    return replace(report, source=shown, notes=(*report.notes, *notes))
+
+
+def tolerance_on(
+    device: torch.device, rtol: float | None, atol: float | None
+) -> tuple[Tolerance, list[str]]:
+    """The tolerance under the present flags, and what to tell the user of it."""
+    tf32 = allowed_tf32(device)
+    usual = TF32_TOLERANCE if tf32 else Tolerance()
+    rtol, atol = usual.rtol if rtol is None else rtol, usual.atol if atol is None else atol
     if not (0 <= rtol < math.inf and 0 <= atol < math.inf):
         raise InputError(f"Tolerances must be finite and not negative: rtol {rtol}, atol {atol}.")
-    tolerance = Tolerance(rtol, atol)
-    target = usable_device(device)
-    with open_layout(Path(path)) as layout:
-        module = convert(layout.model, device=target)
-        checks = tuple(run_checks(module, layout.data_sets, within(tolerance), target))
+    note = (
+        f"Torch's flags allow TF32 in {' and '.join(tf32)}, so the default tolerance is wider. "
+        "--strict-float32 checks without it."
+    )
+    return Tolerance(rtol, atol), [note] if tf32 else []
+
+
+@dataclass(frozen=True)
+class _Job:
+    tolerance: Tolerance
+    device: torch.device
+    progress: Progress
+
+    @property
+    def criterion(self) -> str:
+        return f"rtol {self.tolerance.rtol:g}, atol {self.tolerance.atol:g} of the peak"
+
+    def against_data_sets(self, model: Source, data_sets: list[Path]) -> Report:
+        self.progress("Converting", 0, 0)
+        module = convert(model, device=self.device)
+        checks: list[Check] = []
+        for done, path in enumerate(data_sets):
+            self.progress("Running data sets", done, len(data_sets))
+            checks += run_checks(module, [path], within(self.tolerance), self.device)
+        return Report("", self.criterion, tuple(checks), _unchecked(module.signature, checks))
+
+    def against_onnxruntime(
+        self, source: Source, inputs: Inputs, dims: Dims | None, seed: int, by_node: bool
+    ) -> Report:
+        self.progress("Reading", 0, 0)
+        model = read_flat(source)
+        signature = declared_signature(model.graph)
+        given = inputs(signature) if callable(inputs) else inputs
+        choices = candidates(signature, model.graph, given, dims, seed)
+        settings = (self.tolerance, self.device, self.progress)
+        outcome = compare_outputs(model, choices, *settings)
+        notes = []
+        if made := {name: value for name, value in outcome.feeds.items() if name not in given}:
+            notes.append(f"Made up with seed {seed}: {described(made)}.")
+        if outcome.random_nodes:
+            notes.append(
+                f"The model is random. Its {outcome.random_nodes} random node(s) are not checked: "
+                "the rest is given onnxruntime's draws."
+            )
+        if outcome.blank:
+            notes.append(
+                f"Every value of {outcome.blank} is near zero or not finite on these inputs, so "
+                "a match there shows little. Give real inputs, or compare node by node."
+            )
+        unchecked = () if outcome.failure else _unchecked(signature, list(outcome.checks))
+        nodes = compare_nodes(model, outcome.feeds, *settings) if by_node else None
+        errors = outcome.errors.items()
+        if errors and nodes is None:
+            notes.append("--nodes tells a faulty operator from rounding that the model amplifies.")
+        return Report(
+            *("", self.criterion, outcome.checks, unchecked, tuple(notes), outcome.failure, nodes),
+            is_rounding=bool(errors and nodes and all(nodes.explains(*each) for each in errors)),
+        )
+
+
+def _unchecked(signature: Signature, checks: list[Check]) -> tuple[str, ...]:
     checked = {check.output for check in checks}
-    unchecked = tuple(name for name in module.signature.outputs if name not in checked)
-    return Report(os.fspath(path), f"rtol {rtol:g}, atol {atol:g} of the peak", checks, unchecked)
+    return tuple(name for name in signature.outputs if name not in checked)
 
 
 def run_checks(

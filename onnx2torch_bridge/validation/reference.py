@@ -1,0 +1,118 @@
+"""onnxruntime, as the reference that a model is compared with."""
+
+import re
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+from onnx import helper
+
+from ..errors import NodeError, UnsupportedError, brief
+from ..ops.registry import built_in
+from ..passes.editing import input_at, subgraphs
+from ..passes.inlining import inline_functions
+from ..passes.interface import keep_weights_out_of_inputs
+from ..passes.tidying import remove_unused_nodes
+from ..reading.sources import Source, read_model
+from ..writing.files import save
+from .samples import Feeds
+from .sessions import open_session, require_onnxruntime
+
+# onnxruntime's messages start with a status code, and quote its source files and C++ signatures.
+_NOISE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from \S+ failed:|Status Message: "
+    r"|Non-zero status code returned |\S+\.(cc|h):\d+ (.*?\)( const)?( \[with .*?\])? |\w+ )?"
+)
+
+
+def read_flat(source: Source) -> ir.Model:
+    """The file's own nodes, with functions inlined, and without what no output needs."""
+    model = read_model(source)
+    inline_functions(model)
+    keep_weights_out_of_inputs(model.graph)
+    remove_unused_nodes(model.graph)
+    model.ir_version = max(model.ir_version, 4)  # Before 4, weights had to be inputs too.
+    for node in model.graph:
+        for value in node.outputs:
+            if not value.is_graph_output():
+                value.shape = None  # It may be stale, which onnxruntime would refuse.
+    return model
+
+
+def is_random(node: ir.Node) -> bool:
+    if node.op_type == "Dropout":
+        if (training := input_at(node, 2)) is None:
+            return False
+        fixed = ir.convenience.get_const_tensor(training)
+        return fixed is None or bool(fixed.numpy().any())
+    if getattr(built_in().get((node.domain, node.op_type)), "random", False):
+        return True
+    return any(is_random(inner) for graph in subgraphs(node) for inner in graph)
+
+
+def own_error(nodes: Iterable[ir.Node]) -> float:
+    """The absolute error that onnxruntime leaves in these nodes' results, however small they are.
+
+    Its Sigmoid is 0.5 plus a polynomial, so near 0 it keeps no more digits than near 1.
+    """
+    has_sigmoid = any(
+        node.op_type == "Sigmoid" or any(map(own_error, subgraphs(node))) for node in nodes
+    )
+    return 2.0**-22 if has_sigmoid else 0.0
+
+
+class Reference:
+    """Runs the file's nodes as they stand: onnxruntime's graph optimisations are off."""
+
+    def __init__(self, model: Path | onnx.ModelProto) -> None:
+        require_onnxruntime()
+        try:
+            self._session = open_session(model)
+        except Exception as error:  # Its error types share no base.
+            raise UnsupportedError(
+                f"onnxruntime cannot load the model, so there is nothing to compare with but test "
+                f"data sets: {_reason(error)}"
+            ) from error
+
+    def run(self, feeds: Feeds) -> dict[str, Any]:
+        names = [output.name for output in self._session.get_outputs()]
+        try:
+            return dict(zip(names, self._session.run(None, feeds), strict=True))
+        except Exception as error:
+            raise NodeError(f"onnxruntime failed: {_reason(error)}") from error
+
+    def output_types(self) -> dict[str, onnx.TypeProto]:
+        return {output.name: _parse_type(output.type) for output in self._session.get_outputs()}
+
+
+@contextmanager
+def whole_reference(model: ir.Model, also: list[str]) -> Iterator[Reference]:
+    """`also` names values to give besides the outputs."""
+    copy = model.clone()
+    copy.graph.outputs.extend(v for node in copy.graph for v in node.outputs if v.name in also)
+    # Written again, so that onnxruntime opens no path that the file names.
+    with tempfile.TemporaryDirectory(prefix="onnx2torch-bridge-") as scratch:
+        save(copy, Path(scratch, "model.onnx"))
+        yield Reference(Path(scratch, "model.onnx"))
+
+
+def _reason(error: Exception) -> str:
+    return brief(Exception(_NOISE.sub("", str(error)[:2000])))
+
+
+def _parse_type(text: str) -> onnx.TypeProto:
+    """From a form such as "seq(map(int64,tensor(float)))"."""
+    kind, _, inner = text.removesuffix(")").partition("(")
+    if kind == "seq":
+        return helper.make_sequence_type_proto(_parse_type(inner))
+    if kind == "optional":
+        return helper.make_optional_type_proto(_parse_type(inner))
+    element, _, value = inner.partition(",")
+    element_type = onnx.TensorProto.DataType.Value(element.upper())
+    if kind == "map":
+        return helper.make_map_type_proto(element_type, _parse_type(value))
+    return helper.make_tensor_type_proto(element_type, None)
