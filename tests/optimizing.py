@@ -1,5 +1,6 @@
 """Runs models through optimize(), often enough to take every path."""
 
+import numpy as np
 import torch
 
 import onnx2torch_bridge as bridge
@@ -15,6 +16,11 @@ CALLS = 3
 
 def run(module, feeds):
     return run_on_arrays(module, module.signature, feeds, torch.device("cpu"))
+
+
+def cosine(actual, expected):
+    a, e = (np.asarray(each).astype(np.float64).ravel() for each in (actual, expected))
+    return a @ e / np.linalg.norm(a) / np.linalg.norm(e)
 
 
 def step_names(fast):

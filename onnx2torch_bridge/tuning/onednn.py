@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .cache import BoundedCache
+from .recording import unrecorded
 
 _ops: Any = torch.ops.mkldnn
 _SHAPES_PER_LAYER = 32
@@ -77,12 +78,14 @@ class PackedWeights:
         """The layout for many rows is as fast for few."""
         return self._fetch((), lambda: _ops._reorder_linear_weight(weight.flatten(1), 64))
 
-    def for_convolution(self, weight: Tensor, geometry: Geometry, shape: Ints) -> Tensor:
+    def for_convolution(
+        self, weight: Callable[[], Tensor], geometry: Geometry, shape: Ints
+    ) -> Tensor:
         """The best layout depends on the input's size; with another, every call would repack."""
         rest = (geometry.stride, geometry.dilation, geometry.groups, list(shape))
 
         def pack() -> Any:
-            image = weight if weight.ndim == 4 else weight.unsqueeze(2)
+            image = weight()
             if geometry.output_padding is None:
                 return _ops._reorder_convolution_weight(image, geometry.padding, *rest)
             return _ops._reorder_convolution_transpose_weight(
@@ -93,7 +96,7 @@ class PackedWeights:
 
     def _fetch(self, key: tuple[int, ...], pack: Callable[[], Tensor]) -> Tensor:
         def packed_once() -> Tensor:
-            with torch._C.DisableTorchFunction():  # A recording is to see only the result.
+            with unrecorded():
                 packed = pack()
                 layout = _ops._get_mkldnn_serialized_md(packed).numpy().tobytes()
             return self._by_layout.setdefault(layout, packed)

@@ -6,7 +6,9 @@ Python around the calls, such as checks, size arithmetic and choices of kernel, 
 
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -18,6 +20,7 @@ from .steps import Listing, Ref, Step, leaves, mapped, name_of, refs
 CONSTANT_BYTES = 16 << 20
 """How much one recording may compute ahead of time. Beyond that, it records the calls."""
 
+_COMPILABLE = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.bool)
 _ASK_FOR_NO_VALUES = frozenset(
     {
         *("__get__", "__len__", "size", "dim", "ndimension", "numel", "nelement", "stride"),
@@ -36,6 +39,12 @@ _WRITING_OPERATORS = frozenset(
 )
 
 
+class Compiling(Enum):
+    NOTHING = auto()
+    KERNELS = auto()
+    WHOLE = auto()
+
+
 class _Thread(threading.local):
     recorder: "Recorder | None" = None
 
@@ -50,14 +59,43 @@ def is_known_ahead(tensor: Tensor) -> bool:
 
 def is_for_compiler() -> bool:
     """Whether the calls being made will be compiled, so that elementwise steps cost little."""
-    return current.recorder is not None and current.recorder.for_compiler
+    return current.recorder is not None and current.recorder.compiling is Compiling.WHOLE
+
+
+def may_compile() -> bool:
+    """Whether a kernel may compile code of its own for the shapes at hand."""
+    return current.recorder is not None and current.recorder.compiling is Compiling.KERNELS
+
+
+@contextmanager
+def unrecorded() -> Iterator[None]:
+    """For work on constants alone."""
+    recorder, current.recorder = current.recorder, None
+    if recorder is not None:
+        torch.overrides._pop_mode()
+    try:
+        yield
+    finally:
+        if recorder is not None:
+            torch.overrides._push_mode(recorder)
+        current.recorder = recorder
+
+
+def as_one_step(function: Callable[..., Tensor], *args: Tensor) -> Tensor:
+    """Has the recording keep the call itself, in place of the calls that it makes."""
+    recorder = current.recorder
+    with unrecorded():
+        result = function(*args)
+        if recorder is not None:
+            recorder.note(function, args, {}, result)
+    return result
 
 
 def record(
-    function: Callable[..., Any], args: Sequence[Any], *, for_compiler: bool = False
+    function: Callable[..., Any], args: Sequence[Any], compiling: Compiling = Compiling.NOTHING
 ) -> tuple[Any, Listing | None]:
     """The result of the call, and its listing unless the calls made depend on tensors' values."""
-    recorder = Recorder(for_compiler)
+    recorder = Recorder(compiling)
     # Aliases, since one tensor may be passed twice now and not the next time.
     args = [arg.detach() if isinstance(arg, Tensor) else arg for arg in args]
     inputs = [recorder.add(arg) if isinstance(arg, Tensor) else recorder.new_ref() for arg in args]
@@ -71,12 +109,14 @@ def record(
 
 
 class Recorder(TorchFunctionMode):
-    def __init__(self, for_compiler: bool) -> None:
+    def __init__(self, compiling: Compiling) -> None:
         super().__init__()
-        self.for_compiler = for_compiler
+        self.compiling = compiling
         self._steps: list[Step] = []
         self._writes: set[int] = set()
         self._values: dict[int, tuple[weakref.ref[Tensor], Ref]] = {}
+        self._owners: dict[Ref, Ref | None] = {}
+        self._written: set[Ref | None] = set()
         self._count = 0
         self._budget = CONSTANT_BYTES
         self._is_valid = True
@@ -101,20 +141,20 @@ class Recorder(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        if self._is_valid:
-            self._note(func, args, kwargs, result)
+        self.note(func, args, kwargs, result)
         return result
 
-    def _note(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+    def note(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         name = name_of(func).partition(".")[0]
         made = [leaf for leaf in leaves(result) if isinstance(leaf, Tensor)]
-        if not made and name in _ASK_FOR_NO_VALUES:
+        if not self._is_valid or (not made and name in _ASK_FOR_NO_VALUES):
             return
         step = Step(None, func, mapped(self.find, args), mapped(self.find, kwargs))
         written = _written_by(name, args, kwargs)
         if written is not None:
             self._is_valid = type(self.find(written)) is Ref
             self._writes.add(len(self._steps))
+            self._written.add(self._owner(written))
         elif not step.reads:
             size = sum(each.nbytes for each in made if not each._is_view())
             if size <= self._budget:
@@ -124,8 +164,19 @@ class Recorder(TorchFunctionMode):
             self._is_valid = False
         if args and result is args[0] and written is None:
             return
+        source = self._owner(args[0]) if args else None
         step.result = mapped(self.add, result)
+        # A bad index or divisor would end the process in compiled code, so integers stay out.
+        given = [x for x in leaves((args, kwargs)) if type(self.find(x)) is Ref]
+        step.compilable = all(x.dtype in _COMPILABLE for x in (*given, *made))
+        for each in made:
+            self._owners[self.find(each)] = source if _shares(each, args) else self.find(each)
         self._steps.append(step)
+
+    def _owner(self, tensor: Tensor) -> Ref | None:
+        """The value whose memory this one lies in."""
+        ref = self.find(tensor)
+        return self._owners.get(ref, ref) if type(ref) is Ref else None
 
     def finish(self, inputs: list[Ref], results: Any) -> tuple[Any, Listing | None]:
         if not self._is_valid:
@@ -155,11 +206,20 @@ class Recorder(TorchFunctionMode):
             if index in self._writes or not needed.isdisjoint(refs(step.result)):
                 needed.update(step.reads)
                 kept.append(step)
+                # A compiler could turn a view into a copy, which a write would then miss.
+                touched = (*step.reads, *refs(step.result))
+                step.compilable &= self._written.isdisjoint(self._owners.get(r, r) for r in touched)
         return results, Listing(inputs, kept[::-1], output)
 
 
 def _memory(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
+
+
+def _shares(result: Tensor, args: Any) -> bool:
+    source = args[0] if args else None
+    is_dense = isinstance(source, Tensor) and not source.is_mkldnn
+    return is_dense and _memory(result) == _memory(args[0])
 
 
 def _written_by(name: str, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -1,18 +1,22 @@
 """A run of steps whose calls depend on shapes alone, with a shortcut for each shape that recurs."""
 
+import copy
 from collections.abc import Callable, Hashable
 from typing import Any
 
 from torch import Tensor
 
-from . import onednn
+from . import cuda, onednn
 from .cache import BoundedCache
+from .compiling import compile_steps
 from .options import Options
-from .recording import current, record
-from .steps import Listing
+from .recording import Compiling, current, record
+from .steps import Listing, mapped
 
 SHAPES = 16
 """How many shapes a segment keeps a shortcut for."""
+COMPILED_SHAPES = 4
+"""How many of those, the first to recur, it compiles if asked to."""
 _CALLS_TO_EARN_A_PLACE = 2
 _CALLS_TO_TAKE_A_PLACE = 64
 """Recording costs several calls' time, so a crowd of shapes must not keep evicting each other."""
@@ -48,9 +52,33 @@ class Segment:
         if calls < (_CALLS_TO_EARN_A_PLACE if has_room else _CALLS_TO_TAKE_A_PLACE):
             return self._general(*args)
         self._calls.put(key, 0)
-        results, listing = record(self._general, args)
-        self.shortcuts.put(key, self._general if listing is None else _direct(listing))
+        compiling = self._compiling()
+        results, listing = record(self._general, args, compiling)
+        shortcut = self._general
+        if listing is not None:
+            if compiling is Compiling.WHOLE:
+                compile_steps(listing)
+            shortcut = _direct(listing)
+            if compiling is Compiling.WHOLE:
+                shortcut(
+                    *copy.deepcopy(mapped(_detached, args))
+                )  # This call pays for the compiling, and no later one.
+            if cuda.suits(args):
+                shortcut = cuda.CudaGraph(shortcut, args)
+        self.shortcuts.put(key, shortcut)
         return results
+
+    def _compiling(self) -> Compiling:
+        if not self.options.compile or len(self.shortcuts) >= COMPILED_SHAPES:
+            return Compiling.NOTHING
+        # Compiled as a whole, Winograd's bands get fused with each other, and run slower.
+        steps = self.listing.steps
+        has_own_code = any(getattr(step.function, "compiles_itself", False) for step in steps)
+        return Compiling.KERNELS if has_own_code else Compiling.WHOLE
+
+
+def _detached(value: Any) -> Any:
+    return value.detach() if isinstance(value, Tensor) else value
 
 
 def _direct(listing: Listing) -> Callable[..., Any]:

@@ -27,6 +27,7 @@ class Step:
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
     origin: Origin | None = None
+    compilable: bool = False
 
     @property
     def reads(self) -> list[Ref]:

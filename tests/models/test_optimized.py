@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 import onnx2torch_bridge as bridge
 from onnx2torch_bridge.compare import Tolerance
@@ -14,9 +15,10 @@ from tests.helpers import (
     hub_file,
     ints,
     run_onnxruntime,
+    shared,
     shared_folders,
 )
-from tests.optimizing import CALLS, run
+from tests.optimizing import CALLS, cosine, run
 
 
 @pytest.mark.parametrize("folder", shared_folders("zoo", "models", "cases"))
@@ -59,3 +61,12 @@ def test_piper_at_two_sizes():
         expected = run_onnxruntime(path, _phonemes(text))
         for _ in range(CALLS):
             assert_same(run(fast, _phonemes(text)), expected, Tolerance())
+
+
+@pytest.mark.parametrize("name", ["ppocr-v4-rec", "ppocr-v4-det", "ultraface-320", "silero-vad"])
+def test_bfloat16_stays_close(name):
+    folder = shared(f"models/{name}")
+    fast = optimize(bridge.convert(folder / "model.onnx"), dtype=torch.bfloat16)
+    data = read_data_set(folder / "test_data_set_0", fast.signature)
+    for output, result in zip(fast.signature.output_names, run(fast, data.inputs), strict=True):
+        assert cosine(result, data.outputs[output]) >= 0.999

@@ -9,6 +9,8 @@ from torch.nn import functional as F
 
 from .. import onednn
 from ..graphs import Kernel
+from ..recording import as_one_step, is_for_compiler, may_compile, unrecorded
+from . import winograd
 from .pointwise import Activation, may_overwrite, spreads_over
 
 _LEAST_PRODUCTS = 200_000
@@ -78,6 +80,9 @@ class Convolution(Layer):
             and not any(self.padding)
             and not self.is_transposed
         )
+        is_dense = prod((*self.stride, *self.dilation, self.groups)) == 1
+        self.compiles_itself = is_dense and not self.is_transposed and winograd.suits(self.weight)
+        self._transformed = onednn.PackedWeights()
         # oneDNN takes a signal as an image of one row.
         lead = (1,) * (2 - len(self.kernel))
         none = (0,) * len(lead)
@@ -96,7 +101,11 @@ class Convolution(Layer):
         fits = x.shape[1] == self.in_channels and min(shape) > 0
         if x.ndim > 4 or not fits or not onednn.supports(x, self.weight):
             return self.finish(self._plain(x), residual)
-        if residual is not None and (residual.shape, residual.dtype) != (shape, x.dtype):
+        is_alike = residual is None or (residual.shape, residual.dtype) == (shape, x.dtype)
+        if self.compiles_itself and may_compile() and is_alike and winograd.pays(shape):
+            return self._by_winograd(x, residual)
+        # The compiler fuses additions itself, and cannot trace the fused operator.
+        if not is_alike or (residual is not None and is_for_compiler()):
             return self.finish(self._fast(x, None, activate=False), residual)
         return self._fast(x, residual, activate=True)
 
@@ -110,6 +119,16 @@ class Convolution(Layer):
                 sizes.append((size - 1) * self.stride[axis] + reach + self.output_padding[axis] + 1)
         return x.shape[0], self.out_channels, *sizes
 
+    def _image_weight(self) -> Tensor:
+        return self.weight if self.weight.ndim == 4 else self.weight.unsqueeze(2)
+
+    def _by_winograd(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        images = [each.movedim(1, 3).contiguous() for each in (x, residual) if each is not None]
+        layer = (self.weight, self.bias, self.padding, self.activation, self._transformed)
+        with unrecorded():
+            kernel = winograd.Winograd(images[0].shape, *layer)
+        return as_one_step(kernel, *images).movedim(3, 1)
+
     def _plain(self, x: Tensor) -> Tensor:
         window = (self.stride, self.padding, self.dilation, self.is_transposed)
         extra = self.output_padding or (0,) * len(self.kernel)
@@ -119,7 +138,7 @@ class Convolution(Layer):
         if self.is_pointwise and residual is None and activate:
             return self.multiply(x.movedim(1, -1), self.weight.flatten(1), None).movedim(-1, 1)
         image = _channels_last(x)
-        packed = self.packed.for_convolution(self.weight, self.geometry, image.shape)
+        packed = self.packed.for_convolution(self._image_weight, self.geometry, image.shape)
         layer = (image, packed, self.bias, self.geometry)
         if residual is None or self.is_transposed:
             is_whole = activate and residual is None
@@ -137,6 +156,8 @@ def _channels_last(x: Tensor) -> Tensor:
     """As an image. Axes of size 1 get their strides too, as torch reads the layout from those."""
     image = x if x.ndim == 4 else x.unsqueeze(2)
     image = image.contiguous(memory_format=torch.channels_last)
+    if is_for_compiler():  # It lays tensors out itself.
+        return image
     _, channels, height, width = image.shape
     strides = (height * width * channels, 1, width * channels, channels)
     return image if image.stride() == strides else image.as_strided(image.shape, strides)

@@ -12,6 +12,7 @@ from .duplicates import merge_duplicates
 from .epilogues import fuse_epilogues
 from .in_place import work_in_place
 from .layers import recognise_layers
+from .precision import lower_precision
 from .projections import merge_projections
 
 REWRITES: tuple[Callable[[fx.Graph, Options], None], ...] = (
@@ -22,5 +23,6 @@ REWRITES: tuple[Callable[[fx.Graph, Options], None], ...] = (
     fold_affine_steps,
     fuse_epilogues,
     merge_projections,
+    lower_precision,
     work_in_place,
 )

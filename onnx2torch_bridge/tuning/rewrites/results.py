@@ -16,6 +16,7 @@ from .in_place import is_fresh
 @dataclass(frozen=True)
 class Release(Kernel):
     must_copy: bool
+    reads_data = True  # This keeps it out of segments, whose layouts a compiler may change.
 
     def __call__(self, value: Any) -> Any:
         if isinstance(value, Tensor):

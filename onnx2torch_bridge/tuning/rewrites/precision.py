@@ -1,0 +1,101 @@
+"""Runs large float32 layers in the type that the caller asked for.
+
+A result stays narrow through steps that only move or select elements, and through simple
+arithmetic. Every other step, such as a normalisation or a softmax, gets float32 back.
+"""
+
+import operator
+from dataclasses import dataclass
+from dataclasses import replace as changed
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from ...ops import pooling, shapes
+from ...ops.elementwise import Add, Mul
+from ...ops.resize import Resize
+from ..graphs import STRETCH, Kernel, calls, insert, is_size_query
+from ..kernels.layers import Convolution, Linear
+from ..kernels.pointwise import Activation
+from ..options import Options
+from .activations import is_scalar_for
+from .projections import SplitColumns
+
+_KEEP_THEIR_TYPE = (
+    *(shapes.Reshape, shapes.Transpose, shapes.Flatten, shapes.Squeeze, shapes.Unsqueeze),
+    *(shapes.Slice, shapes.Split, SplitColumns, Activation, Resize),
+    *(pooling.AveragePool, pooling.GlobalAveragePool),
+)
+
+
+@dataclass(frozen=True)
+class Retype(Kernel):
+    dtype: torch.dtype
+    fresh = False
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x.to(self.dtype)
+
+
+def lower_precision(graph: fx.Graph, options: Options) -> None:
+    if options.dtype is None:
+        return
+    exact = _deciding_shapes(graph)
+    narrow: set[fx.Node] = set()
+    casts: dict[tuple[Any, ...], fx.Node] = {}
+
+    def is_narrow(value: Any) -> bool:
+        return isinstance(value, fx.Node) and value in narrow
+
+    def cast(value: Any, dtype: torch.dtype, user: fx.Node) -> fx.Node:
+        key = (id(value), dtype, user.meta[STRETCH])
+        if key not in casts:
+            casts[key] = insert(user, Retype(dtype), value)
+        return casts[key]
+
+    node: Any
+    for node in list(graph.nodes):
+        layer = node.target
+        if calls(node, Convolution, Linear) and _is_large(layer.weight) and node not in exact:
+            bias = None if layer.bias is None else layer.bias.to(options.dtype)
+            node.target = changed(layer, weight=layer.weight.to(options.dtype), bias=bias)
+            x, *residual = node.args
+            node.args = (x if is_narrow(x) else cast(x, options.dtype, node), *residual)
+            # A float32 residual makes the sum float32, so that a long stream of them stays exact.
+            if all(map(is_narrow, residual)):
+                narrow.add(node)
+        elif _stays_narrow(node, is_narrow):
+            narrow.add(node)
+        elif not is_size_query(node):
+            for value in filter(is_narrow, node.all_input_nodes):
+                node.replace_input_with(value, cast(value, torch.float32, node))
+
+
+def _is_large(weight: Tensor) -> bool:
+    """Small layers wait for memory and gain little, yet account for most of the rounding error."""
+    is_large = weight.numel() >= 2**16 or weight.numel() > 256 * len(weight)
+    return is_large and weight.dtype == torch.float32
+
+
+def _stays_narrow(node: Any, is_narrow: Any) -> bool:
+    if calls(node, Add, Mul):
+        for x, other in (node.args, node.args[::-1]):
+            if is_narrow(x) and is_scalar_for(other, x):
+                node.args = (x, other.reshape(()))  # At rank 0 it does not widen the result.
+                return True
+    if calls(node, Add, Mul, shapes.Concat):
+        return all(map(is_narrow, node.args))
+    is_pool = calls(node, pooling.MaxPool) and node.target.outputs == 1
+    if is_pool or calls(node, *_KEEP_THEIR_TYPE) or node.target is operator.getitem:
+        return is_narrow(node.args[0]) and not any(map(is_narrow, node.args[1:]))
+    return False
+
+
+def _deciding_shapes(graph: fx.Graph) -> set[fx.Node]:
+    """What a size or a branch depends on. Rounding there would change more than last digits."""
+    found: set[fx.Node] = set()
+    for node in reversed(graph.nodes):
+        if node in found or getattr(node.target, "reads_data", False):
+            found.update(() if is_size_query(node) else node.all_input_nodes)
+    return found
