@@ -13,40 +13,8 @@ RUNNING: ContextVar[tuple["Scope", Callable[..., Any]] | None] = ContextVar("sco
 """The scope that its model is calling, and what that call computes."""
 
 
-def _watching(register: Callable[..., RemovableHandle]) -> Any:
-    def watch(self: "Scope", *args: Any, **kwargs: Any) -> RemovableHandle:
-        if self not in self._watched:
-            self._watched.append(self)
-        return register(self, *args, **kwargs)
-
-    return watch
-
-
-class Scope(nn.Module):
-    """Groups layers as the original model did. Numbered children can be indexed, like a list.
-
-    The graph calls the layers directly. Only while a scope has hooks does its model go through
-    it (see scoped_calls.py), and `watched`, which the model shares, lists the scopes that may.
-    """
-
-    def __init__(self, watched: list["Scope"] | None = None) -> None:
-        super().__init__()
-        self._watched = [] if watched is None else watched
-
-    register_forward_hook = _watching(nn.Module.register_forward_hook)
-    register_forward_pre_hook = _watching(nn.Module.register_forward_pre_hook)
-    register_backward_hook = _watching(nn.Module.register_backward_hook)
-    register_full_backward_hook = _watching(nn.Module.register_full_backward_hook)
-    register_full_backward_pre_hook = _watching(nn.Module.register_full_backward_pre_hook)
-
-    def forward(self, *inputs: Any) -> Any:
-        running = RUNNING.get()
-        if running is None or running[0] is not self:
-            raise UnsupportedError(
-                f"This group of layers ({', '.join(self._modules)}) runs only as a part of its "
-                "model. Call one of its layers, or cut it out with convert(inputs=, outputs=)."
-            )
-        return running[1](*inputs)
+class Numbered(nn.Module):
+    """Numbered children can be indexed, like a list."""
 
     def _numbers(self) -> list[int]:
         return sorted(int(name) for name in self._modules if name.isdigit())
@@ -75,3 +43,39 @@ class Scope(nn.Module):
 
     def __bool__(self) -> bool:
         return True
+
+
+def _watching(register: Callable[..., RemovableHandle]) -> Any:
+    def watch(self: "Scope", *args: Any, **kwargs: Any) -> RemovableHandle:
+        if self not in self._watched:
+            self._watched.append(self)
+        return register(self, *args, **kwargs)
+
+    return watch
+
+
+class Scope(Numbered):
+    """Groups layers as the original model did.
+
+    The graph calls the layers directly. Only while a scope has hooks does its model go through
+    it (see scoped_calls.py), and `watched`, which the model shares, lists the scopes that may.
+    """
+
+    def __init__(self, watched: list["Scope"] | None = None) -> None:
+        super().__init__()
+        self._watched = [] if watched is None else watched
+
+    register_forward_hook = _watching(nn.Module.register_forward_hook)
+    register_forward_pre_hook = _watching(nn.Module.register_forward_pre_hook)
+    register_backward_hook = _watching(nn.Module.register_backward_hook)
+    register_full_backward_hook = _watching(nn.Module.register_full_backward_hook)
+    register_full_backward_pre_hook = _watching(nn.Module.register_full_backward_pre_hook)
+
+    def forward(self, *inputs: Any) -> Any:
+        running = RUNNING.get()
+        if running is None or running[0] is not self:
+            raise UnsupportedError(
+                f"This group of layers ({', '.join(self._modules)}) runs only as a part of its "
+                "model. Call one of its layers, or cut it out with convert(inputs=, outputs=)."
+            )
+        return running[1](*inputs)

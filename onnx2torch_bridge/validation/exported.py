@@ -12,23 +12,26 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..compare import Tolerance, compare
-from ..errors import ExportError, InputError, brief
+from ..errors import ExportError, InputError, NodeError, brief
 from ..lowering.module import ConvertedModule
 from ..ops.dtypes import BFLOAT16, FLOAT16
-from ..passes.editing import attribute, element_type, input_at, subgraphs, walk
+from ..passes.editing import attribute, element_type, subgraphs, walk
 from ..reading.arrays import torch_inputs
 from ..reading.sources import read_model
 from ..reading.tensors import to_numpy
 from ..reading.value_types import TensorType, ValueType
 from ..writing.tracing import evaluating
+from .reference import is_random
 from .samples import sample_inputs
 from .sessions import open_session, require_onnxruntime
 
+# Made-up inputs can be ill-conditioned: on them, Magika in float32 is 4e-4 of its peak away from
+# its float64 result, here and in onnxruntime alike.
+_FOR_FLOATS = Tolerance(rtol=1e-3, atol=1e-3)
 # Runtimes round halves at different steps, and a last bit can move a value to the next level.
 _FOR_HALVES = Tolerance(rtol=1e-2, atol=1e-2)
 _FOR_QUANTISED = Tolerance(rtol=1e-2, atol=5e-2)
 _ROUNDING = ("QuantizeLinear", "DynamicQuantize", "QLinear", "QGemm", "QAttention")
-_DRAWING = ("Random", "Bernoulli", "Multinomial")
 
 
 def check_export(
@@ -36,7 +39,15 @@ def check_export(
 ) -> None:
     require_onnxruntime()
     graph = read_model(model).graph
-    feeds, expected = _run_module(module, args)
+    try:
+        feeds, expected = _run_module(module, args)
+    except (InputError, NodeError) as error:
+        if args is not None:
+            raise
+        raise ExportError(
+            f"The export cannot be checked on made-up inputs, so pass example inputs as args=. "
+            f"{error}"
+        ) from error
     try:
         session = open_session(model)
         names = [each.name for each in session.get_inputs()]
@@ -76,10 +87,7 @@ def _run_module(module: nn.Module, args: tuple[Any, ...] | None) -> tuple[list[A
 
 def _made_up_for(module: ConvertedModule) -> tuple[Any, ...]:
     tensors = chain(module.parameters(), module.buffers(), [torch.empty(0)])
-    try:
-        arrays = sample_inputs(module.signature)
-    except InputError as error:
-        raise ExportError(f"{error} To check the export, pass example inputs as args=.") from error
+    arrays = sample_inputs(module.signature)
     return tuple(torch_inputs(module.signature, arrays, next(tensors).device).values())
 
 
@@ -104,23 +112,16 @@ def _tolerance(graph: ir.Graph) -> Tolerance:
         return _FOR_QUANTISED
     types = {element_type(value) for node in nodes for value in (*node.inputs, *node.outputs)}
     types.update(attribute(node, "to") for node in nodes if node.op_type == "Cast")
-    return _FOR_HALVES if types & {FLOAT16, BFLOAT16} else Tolerance()
+    return _FOR_HALVES if types & {FLOAT16, BFLOAT16} else _FOR_FLOATS
 
 
 def _drawn_at_random(graph: ir.Graph) -> set[ir.Value]:
     drawn: set[ir.Value] = set()
     for node in graph:
         inside = [node, *(inner for body in subgraphs(node) for inner in walk(body))]
-        if any(_draws(each) or not drawn.isdisjoint(each.inputs) for each in inside):
+        if any(is_random(each) or not drawn.isdisjoint(each.inputs) for each in inside):
             drawn.update(node.outputs)
     return drawn
-
-
-def _draws(node: ir.Node) -> bool:
-    if node.op_type != "Dropout":
-        return node.op_type.startswith(_DRAWING)
-    mode = input_at(node, 2)
-    return mode is not None and (mode.const_value is None or bool(mode.const_value.numpy()))
 
 
 def _outline(value: Any) -> Any:

@@ -24,6 +24,7 @@ def translations() -> dict[Any, Callable[..., Any]]:
         aten.linalg_vector_norm.default: _vector_norm,
         aten.log_softmax.int: _log_softmax,
         aten.softmax.int: _softmax,
+        aten.sort.stable: _stable_sort,
         aten.squeeze.dim: _squeeze,
         aten.uniform.default: _uniform,
     }
@@ -107,6 +108,15 @@ def _softmax(self: Any, dim: int, dtype: int = -1) -> Any:
 
 def _log_softmax(self: Any, dim: int, dtype: int = -1) -> Any:
     return _normalised(op.LogSoftmax, self, dim, dtype)
+
+
+def _stable_sort(self: Any, stable: bool = True, dim: int = -1, descending: bool = False) -> Any:
+    """TopK puts equal values in the order of their indices."""
+    if not len(self.shape):
+        return op.Identity(self), _number(0, ir.DataType.INT64)
+    axis = dim % len(self.shape)
+    length = op.Shape(self, start=axis, end=axis + 1)
+    return op.TopK(self, length, axis=axis, largest=descending, sorted=True)
 
 
 def _squeeze(self: Any, dim: int) -> Any:

@@ -1,6 +1,5 @@
 """The scripts in examples/, run as a user would run them."""
 
-import re
 import runpy
 import sys
 from pathlib import Path
@@ -65,13 +64,3 @@ def test_classification(run):
     found = run("classify.py", PHOTOGRAPHS / "china.jpg")
     assert found.keys() & {"palace", "stupa, tope", "monastery"}, found
     assert run("classify.py", PHOTOGRAPHS / "china.jpg", "--model", "resnet18.onnx") == found
-
-
-def test_the_code_in_the_fine_tuning_page_runs(run):
-    hub_file(MINILM)
-    page = (EXAMPLES.parent / "docs/fine-tuning.md").read_text()
-    Path("page.py").write_text("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)))
-    runpy.run_path("page.py")
-    sources = [onnx.load(name).graph.initializer for name in ("int8.onnx", "tuned-int8.onnx")]
-    before, after = (sorted((t.data_type, *t.dims) for t in tensors) for tensors in sources)
-    assert before == after

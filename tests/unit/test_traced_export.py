@@ -149,6 +149,12 @@ def test_sequences_maps_and_strings_are_checked():
         bridge.export(module, check=True)
 
 
+def test_made_up_inputs_that_the_model_cannot_take():
+    model, _ = node_model("Reshape", [floats(7), np.array([7])], constant=[1], dynamic=True)
+    with pytest.raises(ExportError, match=r"pass example inputs as args=.*the_node"):
+        bridge.export(bridge.convert(model), check=True)
+
+
 def test_check_without_onnxruntime_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     assert bridge.export(dense()).graph.node

@@ -14,7 +14,7 @@ from ...errors import ExportError
 from ...lowering.module import ConvertedModule
 from ...lowering.naming import Path
 from ...lowering.origin import ORIGIN
-from ...lowering.scope import Scope
+from ...lowering.scope import Numbered
 from ...passes.wrappers import _python
 from . import interface, layers, runtime
 from .expressions import is_indexed, member
@@ -176,7 +176,7 @@ class Classes:
 
     def _bases(self, module: nn.Module, path: Path) -> list[str]:
         bases: list[type[nn.Module]] = [] if path else [runtime.CarefulModule]
-        bases += [Scope] * any(is_indexed(module, name) for name in module._modules)
+        bases += [Numbered] * any(is_indexed(module, name) for name in module._modules)
         return [self._values.reference(base) for base in bases or [nn.Module]]
 
     def _class_name(self, path: Path) -> str:
