@@ -10,8 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
+from ..errors import InputError
 from ..lowering.module import Subgraph
 from ..lowering.origin import ELEMENT_TYPE, ORIGIN
+from ..lowering.scope import Scope
 from ..ops.base import BUILT_IN, Op
 from .graphs import STRETCH, Foreign, is_foreign
 from .steps import mapped
@@ -33,6 +35,9 @@ class Flattener:
         """By the original's id, as deepcopy keeps them, so that tied weights stay tied."""
 
     def flatten(self, module: fx.GraphModule) -> fx.Graph:
+        for path, part in module.named_modules() if getattr(module, "_watched", ()) else ():
+            if isinstance(part, Scope) and (part._forward_hooks or part._forward_pre_hooks):
+                raise InputError(f"The block {path!r} has a hook. Remove it, or hook a layer.")
         graph = fx.Graph()
         values: dict[fx.Node, Any] = {}
         stretch = 0

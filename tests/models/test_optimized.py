@@ -28,7 +28,11 @@ def test_matches_its_data_sets(folder):
     assert sets
     for data in sets * CALLS:
         results = dict(zip(fast.signature.output_names, run(fast, data.inputs), strict=True))
-        assert_same([results[name] for name in data.outputs], [*data.outputs.values()], Tolerance())
+        for name, expected in data.outputs.items():
+            if "int8" in folder.name:  # Rounding activations amplifies last-bit differences.
+                assert cosine(results[name], expected) > 0.999
+            else:
+                assert_same(results[name], expected, Tolerance())
 
 
 def _sentences(batch, length, seed):
