@@ -18,6 +18,8 @@ _HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 def translations() -> dict[Any, Callable[..., Any]]:
     aten = torch.ops.aten
     table: dict[Any, Callable[..., Any]] = {
+        aten.amax.default: _amax,
+        aten.amin.default: _amin,
         aten.hardsigmoid.default: _hard_sigmoid,
         aten.hardswish.default: _hard_swish,
         aten.linalg_matrix_norm.default: _matrix_norm,
@@ -46,6 +48,19 @@ def _asked_type(x: Any, dtype: int | None) -> Any:
     return x.dtype if dtype in (None, -1) else ir.DataType(dtype)
 
 
+def _axes(x: Any, dim: Sequence[int] | None) -> Any:
+    """None for all of them. PyTorch also lets a scalar have an axis 0."""
+    return op.Constant(value_ints=list(dim)) if dim and len(x.shape) else None
+
+
+def _amax(self: Any, dim: Sequence[int] | None = None, keepdim: bool = False) -> Any:
+    return op.ReduceMax(self, _axes(self, dim), keepdims=keepdim)
+
+
+def _amin(self: Any, dim: Sequence[int] | None = None, keepdim: bool = False) -> Any:
+    return op.ReduceMin(self, _axes(self, dim), keepdims=keepdim)
+
+
 def _hard_sigmoid(self: Any) -> Any:
     if self.dtype != ir.DataType.DOUBLE:  # An attribute holds a sixth only as a float32.
         return op.HardSigmoid(self, alpha=1 / 6, beta=0.5)
@@ -69,7 +84,7 @@ def _vector_norm(
     result_type = _asked_type(self, dtype)
     wide = ir.DataType.FLOAT if result_type in _HALVES else result_type
     x = _cast(self, wide)
-    axes = op.Constant(value_ints=list(dim)) if dim and len(self.shape) else None
+    axes = _axes(self, dim)
     if ord in (1, 2):
         norm = (op.ReduceL1 if ord == 1 else op.ReduceL2)(x, axes, keepdims=keepdim)
     elif ord in (inf, -inf):

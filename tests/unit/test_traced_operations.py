@@ -53,6 +53,7 @@ ANY_SHAPE = {
     "broadcast_to": lambda x, y: x.broadcast_to(3, *x.shape),
     "squeeze_a_long_axis": lambda x, y: x.squeeze(-1),
     "squeeze_a_short_axis": lambda x, y: x[None].squeeze(0),
+    "range": lambda x, y: x.amax(-1) - x.amin(),
     "stable_sort": lambda x, y: y.sort(stable=True, descending=True).indices,
     "log_softmax_as_double": lambda x, y: x.log_softmax(-1, dtype=torch.float64),
 }
