@@ -7,22 +7,33 @@ from torch import fx
 from ..options import Options
 from .activations import recognise_activations
 from .affine import fold_affine_steps
+from .block_products import pack_block_products
 from .constants import fold_constants
+from .decoding import shorten_decoding, shorten_token_products
 from .duplicates import merge_duplicates
+from .dynamic_int8 import fuse_dynamic_products
 from .epilogues import fuse_epilogues
 from .in_place import work_in_place
 from .layers import recognise_layers
+from .levels import keep_levels
 from .precision import lower_precision
 from .projections import merge_projections
+from .static_int8 import recognise_static_layers
 
 REWRITES: tuple[Callable[[fx.Graph, Options], None], ...] = (
+    recognise_static_layers,
     fold_constants,
     merge_duplicates,
     recognise_layers,
     recognise_activations,
+    fuse_dynamic_products,
+    keep_levels,
+    pack_block_products,
+    shorten_decoding,
     fold_affine_steps,
     fuse_epilogues,
     merge_projections,
     lower_precision,
+    shorten_token_products,
     work_in_place,
 )

@@ -1,0 +1,152 @@
+"""Linear layers and convolutions whose weights and inputs are 8-bit."""
+
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from ...ops import integer_products
+from ...ops.quantization import quantize_dynamically
+from ...ops.windows import Window, along, pad_constant
+from .. import quantized_operators as operators
+from ..graphs import Kernel
+from ..onednn import NO_POST_OP, Geometry, PostOp
+from .indivisible import indivisible
+from .layers import _channels_last
+from .levels import ROUNDER, Grid, lowest_bytes
+from .pointwise import Activation
+
+
+@dataclass(eq=False, kw_only=True)
+class Int8Layer(Kernel):
+    """activation(layer(x) * scales + bias), with a row of int8 weights for each output."""
+
+    POST_OPS: ClassVar[tuple[str, ...]] = operators.POST_OPS_OF_LINEAR
+
+    weight: Tensor
+    scales: Tensor
+    bias: Tensor
+    is_doubled: bool
+    """Whether each weight is held as two halves, since it needs 9 bits without its zero point."""
+    activation: Activation | None = None
+    packed: operators.PackedLevels = field(init=False, default_factory=operators.PackedLevels)
+
+    def __post_init__(self) -> None:
+        self._zeros = torch.zeros_like(self.scales, dtype=torch.int64)
+        self.post_op: PostOp = self.activation.post_op if self.activation else NO_POST_OP
+
+    def _taken(self, x: Tensor) -> Tensor:
+        """With channels last, and each of them twice if the weights are halves."""
+        if not self.is_doubled:
+            return x.contiguous()
+        pairs = x.flatten().to(torch.int16) * 257
+        return pairs.view(torch.uint8).view(*x.shape[:-1], 2 * x.shape[-1])
+
+    def _suits_linear(self, x: Tensor) -> bool:
+        depth = self.weight.shape[1] >> self.is_doubled
+        return x.ndim > 1 and x.shape[-1] == depth and operators.supports(x)
+
+    def _linear(self, x: Tensor, grid: operators.Scaling, result: Grid | None) -> Tensor:
+        layer = (self.packed.for_int8_linear(self.weight), self.scales, self._zeros, self.bias)
+        return operators.linear(self._taken(x), grid, layer, result, self.post_op)
+
+    def _activated(self, y: Tensor) -> Tensor:
+        return self.activation(y) if self.activation else y
+
+
+@dataclass(eq=False, kw_only=True)
+class DynamicLinear(Int8Layer):
+    """Quantises its input as DynamicQuantizeLinear does."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if x.dtype == torch.float32 and self._suits_linear(x):
+            return _by_host_numbers(x, self)
+        return self._plain(x)
+
+    def _plain(self, x: Tensor) -> Tensor:
+        levels, scale, zero = quantize_dynamically(x)
+        sums = integer_products.matmul(self._taken(levels), zero, self.weight.t(), None)
+        return self._activated(torch.addcmul(self.bias, sums, scale * self.scales)).to(x.dtype)
+
+
+_SHIFTS = (torch.arange(256, dtype=torch.float32, device="cpu") + ROUNDER).unbind()
+
+
+@indivisible
+def _by_host_numbers(x: Tensor, layer: DynamicLinear) -> Tensor:
+    """Python works out the scale and the zero point in the time of one call to torch."""
+    low, high = min(x.amin().item(), 0.0), max(x.amax().item(), 0.0)
+    scale = (high - low) / 255
+    if not 1e-30 < scale < 1e30:
+        return layer._plain(x)
+    zero = round(-low / scale)
+    # The zero point is added before rounding, which changes only how ties break.
+    steps = torch.add(_SHIFTS[zero], x, alpha=1 / scale)
+    if abs(zero + low / scale) > 0.499:
+        steps.clamp_(ROUNDER, ROUNDER + 255)
+    return layer._linear(lowest_bytes(steps), (scale, zero), None)
+
+
+@dataclass(eq=False, kw_only=True)
+class StaticLayer(Int8Layer):
+    """Takes levels. The scales and the bias account for their scale and their zero point."""
+
+    result: Grid | None = None
+    """None for floats."""
+
+    def _finished(self, sums: Tensor, trailing: int) -> Tensor:
+        bias, scales = (along(each, 0, trailing + 1) for each in (self.bias, self.scales))
+        y = self._activated(torch.addcmul(bias, sums, scales))
+        return y if self.result is None else self.result.levels(y)
+
+
+@dataclass(eq=False, kw_only=True)
+class Int8Linear(StaticLayer):
+    def __call__(self, x: Tensor) -> Tensor:
+        if self._suits_linear(x):
+            return self._linear(x, operators.UNSCALED, self.result)
+        sums = integer_products.matmul(self._taken(x), None, self.weight.t(), None)
+        return self._finished(sums, 0)
+
+
+@dataclass(eq=False, kw_only=True)
+class Int8Convolution(StaticLayer):
+    """Over one axis or two. On oneDNN, results have their channels last in memory."""
+
+    POST_OPS = operators.POST_OPS_OF_CONVOLUTION
+
+    window: Window
+    groups: int
+    zero: int
+    """The input's zero point, which the padding holds."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        window = self.window
+        sizes = window.spatial_sizes(x)
+        if self.is_doubled:
+            x = self._taken(x.movedim(1, -1)).movedim(-1, 1)
+        fits = x.shape[1] == self.weight.shape[1] * self.groups
+        if not (fits and min(window.output_sizes(sizes)) > 0 and operators.supports(x)):
+            bare = Window(window.kernel, window.strides, window.dilations)
+            padded = window.pad(x, self.zero)
+            sums = integer_products.convolve(padded, None, self.weight, None, bare, self.groups)
+            return self._finished(sums, window.rank)
+        padding = window.even_padding
+        if padding is None or (self.zero and any(padding)):
+            margins = [*window.margins(sizes), (0, 0)]
+            x = pad_constant(x.movedim(1, -1), margins, self.zero).movedim(-1, 1)
+            padding = (0,) * window.rank
+        y = self._convolve(_channels_last(x), padding)
+        return y if window.rank == 2 else y.squeeze(2)
+
+    def _convolve(self, image: Tensor, padding: tuple[int, ...]) -> Tensor:
+        """oneDNN takes a signal as an image of one row."""
+        window, weight = self.window, self.weight
+        geometry = Geometry(
+            (0, *padding)[-2:], (1, *window.strides)[-2:], (1, *window.dilations)[-2:], self.groups
+        )
+        weight = weight if window.rank == 2 else weight.unsqueeze(2)
+        packed = self.packed.for_int8_convolution(weight, self.scales, geometry, image.shape)
+        layer = (packed, self.scales, self._zeros, self.bias)
+        return operators.convolve(image, layer, geometry, self.result, self.post_op)
