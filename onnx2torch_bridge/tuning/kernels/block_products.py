@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...ops.block_quantization import MatMulNBits
 from ...ops.packing import split_bytes
+from .. import onednn
 from .. import quantized_operators as operators
 from ..cache import BoundedCache
 from ..graphs import Kernel
@@ -101,4 +102,6 @@ def _decoded_product(
 ) -> Tensor:
     weight = operators.sum_rows(codes, bits, inputs, inputs, None)
     weight.view(len(scales), -1, scales.shape[1]).mul_(scales.unsqueeze(1))
-    return rows @ weight
+    if not onednn.supports(rows, weight):
+        return rows @ weight
+    return onednn.linear(rows.contiguous(), weight.t(), None, onednn.NO_POST_OP)

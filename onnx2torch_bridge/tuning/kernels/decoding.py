@@ -11,7 +11,6 @@ from torch.nn import functional as F
 from ...ops.group_query_attention import GroupQueryAttention
 from ..graphs import Kernel
 from ..recording import is_for_compiler
-from .layers import Linear
 
 RAGGED = -1
 
@@ -29,16 +28,25 @@ class CommonLength(Kernel):
 
 @dataclass(eq=False)
 class Turn(Kernel):
-    """The rotation of a head at the last position, as factors for it and for its partners."""
+    """The rotation at the last position, as factors for each element and for its partner.
+
+    They cover the heads of the query, of the key, and of the value, which they leave as it is.
+    """
 
     cos: Tensor
     sin: Tensor
     interleaved: bool
+    turned_heads: int
+    still_heads: int
 
     def __call__(self, length: int) -> tuple[Tensor, Tensor]:
         row = min(max(length, 1), len(self.cos)) - 1  # Out of range, nothing uses the result.
-        cos, sin, axis = self.cos[row], self.sin[row], int(self.interleaved)
-        return torch.stack((cos, cos), axis), torch.stack((-sin, sin), axis)
+        cos, sin = self.cos[row], self.sin[row]
+        return self._for_heads(cos, cos, 1), self._for_heads(-sin, sin, 0)
+
+    def _for_heads(self, first: Tensor, second: Tensor, still: float) -> Tensor:
+        turned = torch.stack((first, second), int(self.interleaved)).expand(self.turned_heads, -1, -1)
+        return F.pad(turned, (0, 0, 0, 0, 0, self.still_heads), value=still)
 
 
 @dataclass(eq=False)
@@ -53,6 +61,7 @@ class AttendToCache(Kernel):
         op = self.plain
         self._heads = (op.num_heads, op.kv_num_heads, op.kv_num_heads)
         self._scale = op.scale or None
+        self._partners = 3 if op.rotary_interleaved else 2
 
     def __call__(self, length: int, own: Any, partner: Any, *args: Any) -> Any:
         query, key, value, past_key, past_value, _, total = args[:7]
@@ -65,14 +74,10 @@ class AttendToCache(Kernel):
             return self.plain.forward(*args)
         if key is not None:
             query = torch.cat((query, key, value), 2)
-        if own is None:
-            q, k, v = query.reshape(batch, -1, 1, width).split_with_sizes(self._heads, 1)
-        else:
-            pairs = query.reshape(batch, -1, *own.shape)
-            swapped = pairs.flip(3 if self.plain.rotary_interleaved else 2)
-            turned = torch.addcmul(pairs * own, swapped, partner).view(batch, -1, 1, width)
-            q, k, _ = turned.split_with_sizes(self._heads, 1)
-            v = query.reshape(batch, -1, 1, width).narrow(1, heads + groups, groups)
+        if own is not None:
+            pairs = query.reshape(batch, *own.shape)
+            query = torch.addcmul(pairs * own, pairs.flip(self._partners), partner)
+        q, k, v = query.reshape(batch, -1, 1, width).split_with_sizes(self._heads, 1)
         k, v = torch.cat((past_key, k), 2), torch.cat((past_value, v), 2)
         # The heads that share keys attend as so many queries, in one pass over the cache.
         q = q.view(batch, groups, -1, width)
@@ -103,35 +108,3 @@ class RootMeanSquareNorm(Kernel):
             return torch.rms_norm(x, shape, self.weight, self.epsilon)
         length = torch.hypot(torch.linalg.vector_norm(x, 2, -1, True), self._floor)
         return torch.div(x, length).mul_(self._gain)
-
-
-@dataclass(eq=False)
-class TokenLinear(Kernel):
-    """A float32 Linear that takes a single row as a weighted sum of its weight's columns.
-
-    That reads memory as fast as oneDNN does, and costs 10 us less a call.
-    """
-
-    layer: Linear
-
-    def __post_init__(self) -> None:
-        depth = self.layer.weight.shape[1]
-        self._token = (1, 1, depth)
-        self._columns: Tensor | None = None
-        self._indices = torch.arange(depth, device="cpu")
-        runs = min(torch.get_num_threads(), depth)
-        self._starts = torch.arange(runs, device="cpu") * depth // runs
-
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        layer = self.layer
-        if x.shape != self._token or x.dtype != torch.float32 or is_for_compiler():
-            return layer(x, residual)
-        if (columns := self._columns) is None:
-            with torch._C.DisableTorchFunction():  # A recording is to see only the result.
-                self._columns = columns = layer.weight.t().contiguous()
-                layer.weight = columns.t()  # So that the weight is held once.
-        runs = (self._indices, self._starts, False, 0, False, x.ravel())
-        y = torch.embedding_bag(columns, *runs)[0].sum(0).view(1, 1, -1)
-        if layer.bias is not None:
-            y.add_(layer.bias)
-        return layer.finish(y, residual)

@@ -7,16 +7,17 @@ from torch import fx, nn
 
 from ...ops.group_query_attention import GroupQueryAttention
 from ..graphs import STRETCH, become, insert, insert_item, nodes_calling
-from ..kernels.decoding import AttendToCache, CommonLength, RootMeanSquareNorm, TokenLinear, Turn
+from ..kernels.decoding import AttendToCache, CommonLength, RootMeanSquareNorm, Turn
 from ..kernels.layers import Linear
+from ..kernels.token_linear import in_panels
 from ..options import Options
 from ..quantized_operators import is_x86
 from .int8_weights import is_constant
 from .projections import merge_projections
 
 _FLOATS = (torch.float32, torch.float64)
-_TOKEN_WEIGHTS = range(1 << 15, 1 << 23)
-"""With fewer, F.linear is the quicker. With more, the cost of a call does not count."""
+_LEAST_TOKEN_WEIGHTS = 1 << 15
+"""With fewer, F.linear is the quicker."""
 
 
 def shorten_decoding(graph: fx.Graph, options: Options) -> None:
@@ -35,10 +36,14 @@ def shorten_decoding(graph: fx.Graph, options: Options) -> None:
 def shorten_token_products(graph: fx.Graph, options: Options) -> None:
     if not (is_x86() and any(nodes_calling(graph, AttendToCache))):
         return
-    for node in nodes_calling(graph, Linear):
-        weight = node.target.weight
-        if is_constant(weight, torch.float32) and weight.numel() in _TOKEN_WEIGHTS:
-            node.target = TokenLinear(node.target)
+    nodes = [
+        node
+        for node in nodes_calling(graph, Linear)
+        if is_constant(weight := node.target.weight, torch.float32)
+        and weight.numel() >= _LEAST_TOKEN_WEIGHTS
+    ]
+    for node, layer in zip(nodes, in_panels([node.target for node in nodes]), strict=True):
+        node.target = layer
 
 
 def _is_simple(op: GroupQueryAttention, *args: Any) -> bool:
@@ -61,9 +66,10 @@ def _shorten(node: Any, shared: dict[Any, Any]) -> None:
     length, factors, table = shared[key], (None, None), None
     if op.do_rotary:
         cos, sin = node.args[7:9]
-        key, table = (length, id(cos), id(sin), op.rotary_interleaved), tuple(cos.shape)
+        layout = (bool(op.rotary_interleaved), op.num_heads + op.kv_num_heads, op.kv_num_heads)
+        key, table = (length, id(cos), id(sin), layout), tuple(cos.shape)
         if key not in shared:
-            turn = insert(node, Turn(cos, sin, bool(op.rotary_interleaved)), length)
+            turn = insert(node, Turn(cos, sin, *layout), length)
             shared[key] = (insert_item(node, turn, 0), insert_item(node, turn, 1))
         factors = shared[key]
     become(node, AttendToCache(op, table), length, *factors, *node.args)
