@@ -12,6 +12,7 @@ from torch import Tensor
 
 from . import onednn
 from .onednn import NO_POST_OP, Geometry, PostOp
+from .recording import unrecorded
 
 _ops: Any = torch.ops.onednn
 _aten: Any = torch.ops.aten
@@ -34,7 +35,7 @@ def has_exact_int8() -> bool:
     """Without VNNI, oneDNN adds pairs of products in 16 bits, where they saturate silently."""
     if not (is_x86() and torch.backends.mkldnn.is_available()):
         return False
-    with torch._C.DisableTorchFunction():
+    with unrecorded():
         x = torch.full((32, 32), 255, dtype=torch.uint8, device="cpu")
         weight = torch.full_like(x, 127, dtype=torch.int8)
         ones = torch.ones(32, dtype=torch.float32, device="cpu")

@@ -1,6 +1,7 @@
 """MatMulNBits on weights that are packed once for torch's kernels, and keep their few bits."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from .. import onednn
 from .. import quantized_operators as operators
 from ..cache import BoundedCache
 from ..graphs import Kernel
-from .indivisible import indivisible
+from ..recording import as_one_step, unrecorded
 
 _WEIGHTS_IN_A_SLICE = 1 << 21
 _MOST_SUMMED_ROWS = 3
@@ -29,13 +30,14 @@ class BlockProduct(Kernel):
     zero_points: Tensor | None
     bias: Tensor | None
     _packed: BoundedCache[Any] = field(init=False, default_factory=lambda: BoundedCache(1))
+    compiles_itself = True  # So that its segment is not compiled as a whole, which gains nothing.
 
     def __call__(self, x: Tensor) -> Tensor:
         shape, op = x.shape, self.plain
         if x.dtype != torch.float32 or shape[-1] != op.K or 0 in shape:
             return op.forward(x, self.data, self.scales, self.zero_points, None, self.bias)
         if (packed := self._packed.get(())) is None:
-            with torch._C.DisableTorchFunction():  # A recording is to see only the result.
+            with unrecorded():
                 packed = self._packed.put((), self.pack())
         y = self.multiply(x.reshape(-1, op.K), packed).view(*shape[:-1], -1)
         return y if self.bias is None else y.add_(self.bias)
@@ -91,14 +93,16 @@ class ExactBlockProduct(BlockProduct):
                 parts.append(sums.mul_(scales).sum(1))
         else:
             for codes, scales in slices:
-                parts.append(_decoded_product(rows, codes, scales, inputs, bits))
+                # As one step, or a recording would keep the decoded weights.
+                parts.append(
+                    as_one_step(partial(_decoded_product, bits), rows, codes, scales, inputs)
+                )
         y = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
         return y if shifts is None else y.addmm_(rows.unflatten(1, (blocks, -1)).sum(2), shifts)
 
 
-@indivisible
 def _decoded_product(
-    rows: Tensor, codes: Tensor, scales: Tensor, inputs: Tensor, bits: int
+    bits: int, rows: Tensor, codes: Tensor, scales: Tensor, inputs: Tensor
 ) -> Tensor:
     weight = operators.sum_rows(codes, bits, inputs, inputs, None)
     weight.view(len(scales), -1, scales.shape[1]).mul_(scales.unsqueeze(1))

@@ -45,7 +45,9 @@ class Turn(Kernel):
         return self._for_heads(cos, cos, 1), self._for_heads(-sin, sin, 0)
 
     def _for_heads(self, first: Tensor, second: Tensor, still: float) -> Tensor:
-        turned = torch.stack((first, second), int(self.interleaved)).expand(self.turned_heads, -1, -1)
+        turned = torch.stack((first, second), int(self.interleaved)).expand(
+            self.turned_heads, -1, -1
+        )
         return F.pad(turned, (0, 0, 0, 0, 0, self.still_heads), value=still)
 
 

@@ -12,10 +12,12 @@ from ...ops.windows import Window, along, pad_constant
 from .. import quantized_operators as operators
 from ..graphs import Kernel
 from ..onednn import NO_POST_OP, Geometry, PostOp
-from .indivisible import indivisible
+from ..recording import as_one_step
 from .layers import _channels_last
 from .levels import ROUNDER, Grid, lowest_bytes
 from .pointwise import Activation
+
+_SHIFTS = (torch.arange(256, dtype=torch.float32, device="cpu") + ROUNDER).unbind()
 
 
 @dataclass(eq=False, kw_only=True)
@@ -31,6 +33,7 @@ class Int8Layer(Kernel):
     """Whether each weight is held as two halves, since it needs 9 bits without its zero point."""
     activation: Activation | None = None
     packed: operators.PackedLevels = field(init=False, default_factory=operators.PackedLevels)
+    compiles_itself = True  # So that its segment is not compiled as a whole, which gains nothing.
 
     def __post_init__(self) -> None:
         self._zeros = torch.zeros_like(self.scales, dtype=torch.int64)
@@ -61,31 +64,26 @@ class DynamicLinear(Int8Layer):
 
     def __call__(self, x: Tensor) -> Tensor:
         if x.dtype == torch.float32 and self._suits_linear(x):
-            return _by_host_numbers(x, self)
+            return as_one_step(self._by_host_numbers, x)  # A recording must not look inside.
         return self._plain(x)
+
+    def _by_host_numbers(self, x: Tensor) -> Tensor:
+        """Python works out the scale and the zero point in the time of one call to torch."""
+        low, high = min(x.amin().item(), 0.0), max(x.amax().item(), 0.0)
+        scale = (high - low) / 255
+        if not 1e-30 < scale < 1e30:
+            return self._plain(x)
+        zero = round(-low / scale)
+        # The zero point is added before rounding, which changes only how ties break.
+        steps = torch.add(_SHIFTS[zero], x, alpha=1 / scale)
+        if abs(zero + low / scale) > 0.499:
+            steps.clamp_(ROUNDER, ROUNDER + 255)
+        return self._linear(lowest_bytes(steps), (scale, zero), None)
 
     def _plain(self, x: Tensor) -> Tensor:
         levels, scale, zero = quantize_dynamically(x)
         sums = integer_products.matmul(self._taken(levels), zero, self.weight.t(), None)
         return self._activated(torch.addcmul(self.bias, sums, scale * self.scales)).to(x.dtype)
-
-
-_SHIFTS = (torch.arange(256, dtype=torch.float32, device="cpu") + ROUNDER).unbind()
-
-
-@indivisible
-def _by_host_numbers(x: Tensor, layer: DynamicLinear) -> Tensor:
-    """Python works out the scale and the zero point in the time of one call to torch."""
-    low, high = min(x.amin().item(), 0.0), max(x.amax().item(), 0.0)
-    scale = (high - low) / 255
-    if not 1e-30 < scale < 1e30:
-        return layer._plain(x)
-    zero = round(-low / scale)
-    # The zero point is added before rounding, which changes only how ties break.
-    steps = torch.add(_SHIFTS[zero], x, alpha=1 / scale)
-    if abs(zero + low / scale) > 0.499:
-        steps.clamp_(ROUNDER, ROUNDER + 255)
-    return layer._linear(lowest_bytes(steps), (scale, zero), None)
 
 
 @dataclass(eq=False, kw_only=True)

@@ -11,6 +11,7 @@ from .. import quantized_operators as operators
 from ..cache import BoundedCache
 from ..graphs import Kernel
 from ..onednn import Geometry
+from ..recording import unrecorded
 from ..segment import SHAPES
 from .layers import _channels_last
 
@@ -120,7 +121,7 @@ class AddLevels(Kernel):
             packed = operators.pack_convolution(weight, scales, geometry, a.shape)
             return packed, scales, ones.long() * 0, ones * (self._shift + self.result.zero)
 
-        with torch._C.DisableTorchFunction():  # A recording is to see only the result.
+        with unrecorded():
             layer = self._identities.fetch(a.shape, identity)
         return operators.convolve_add_(b.clone(), self._ratios[1], a, layer, geometry)
 

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from .. import onednn
 from ..cache import BoundedCache
+from ..recording import unrecorded
 from .layers import Layer, Linear
 
 _WIDEST_PANEL = 384
@@ -27,6 +28,7 @@ class TokenLinear(Layer):
     """
 
     outputs: int
+    compiles_itself = True  # So that its segment is not compiled as a whole, which gains nothing.
 
     def __post_init__(self) -> None:
         panels, depth, width = self.weight.shape
@@ -46,7 +48,7 @@ class TokenLinear(Layer):
     def _of_rows(self, x: Tensor) -> Tensor:
         if not (x.ndim > 1 and x.shape[-1] == self._token[2] and onednn.supports(x, self.weight)):
             return F.linear(x, self._matrix(), self.bias)
-        with torch._C.DisableTorchFunction():  # A recording is to see only the result.
+        with unrecorded():
             packed = self._for_rows.fetch((), lambda: self.packed.for_linear(self._matrix()))
         return onednn.linear(x.contiguous(), packed, self.bias, onednn.NO_POST_OP)
 
@@ -72,7 +74,9 @@ def in_panels(layers: list[Linear]) -> list[TokenLinear]:
             panel[:, : len(rows)] = rows.t()
         outputs = len(layer.weight)
         made.append(
-            TokenLinear(weight=panels, outputs=outputs, bias=layer.bias, activation=layer.activation)
+            TokenLinear(
+                weight=panels, outputs=outputs, bias=layer.bias, activation=layer.activation
+            )
         )
     return made
 

@@ -38,7 +38,7 @@ def _grid(scale: Any, zero: Any) -> Grid | None:
         return None
     if not ({scale.shape, zero.shape} <= {(), (1,)} and 1e-30 < scale.item() < 1e30):
         return None
-    return Grid(scale.item(), zero.item() + 128 * (zero.dtype == torch.int8))
+    return Grid(scale.item(), int(zero) + 128 * (zero.dtype == torch.int8))
 
 
 def _unsigned(user: Any, x: Any, zero: Any) -> Any:
