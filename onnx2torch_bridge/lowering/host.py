@@ -51,7 +51,7 @@ _TESTS: dict[str, Callable[..., Any]] = {
     "GreaterOrEqual": operator.ge,
     "And": operator.and_,
     "Or": operator.or_,
-    "Not": torch.sym_not,
+    "Not": host.negated,
 }
 _ROUNDINGS: dict[str, Callable[..., Any]] = {"Floor": math.floor, "Ceil": math.ceil}
 _ELEMENTWISE = (*_ARITHMETIC, *_TESTS, *_ROUNDINGS, "Div", "Mod", "Sqrt", "Cast", "Where")

@@ -28,7 +28,10 @@ def _transform(x: Tensor, length: int, dim: int, *, inverse: bool, onesided: boo
         signal: Tensor = torch.fft.irfft(x, length, dim)
         return signal.unsqueeze(-1)
     function = torch.fft.ifft if inverse else torch.fft.rfft if onesided else torch.fft.fft
-    return torch.view_as_real(function(x, length, dim).resolve_conj())
+    spectrum = function(x, length, dim)
+    if spectrum.requires_grad:  # view_as_real's backward refuses a gradient at an odd offset.
+        return torch.stack((spectrum.real, spectrum.imag), -1)
+    return torch.view_as_real(spectrum.resolve_conj())
 
 
 @op

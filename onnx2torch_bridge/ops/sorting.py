@@ -44,8 +44,11 @@ class TopK(Op):
         bonuses = (2 * size - indices) * ~_equal(values, last)
         claims = (earliness * _equal(keys, last)).scatter_add(axis, indices, bonuses)
         chosen = claims.topk(k, axis).indices
-        order = keys.gather(axis, chosen).argsort(dim=axis, descending=largest, stable=True)
-        return chosen.gather(axis, order)
+        # A stable sort by value, which torch.onnx.export lacks: each run of equals in turn.
+        order = keys.gather(axis, chosen).topk(k, axis, largest).indices
+        before = torch.cat((values.narrow(axis, 0, 1), values.narrow(axis, 0, k - 1)), axis)
+        runs = (~_equal(values, before)).long().cumsum(axis)
+        return chosen.gather(axis, (runs * k + order).topk(k, axis, False).values % k)
 
 
 def _equal(a: Tensor, b: Tensor) -> Tensor:
