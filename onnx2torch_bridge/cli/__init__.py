@@ -1,5 +1,7 @@
 """The onnx2torch-bridge command. Each subcommand has a file, and imports torch only when run."""
 
+import atexit
+import gc
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -48,4 +50,9 @@ def _overview(
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if arguments is None:
+        # The process is ours. Importing torch makes a million objects that live until the end, and
+        # scanning them, on the way and again at exit, takes a third of a short command's time.
+        gc.set_threshold(1_000_000)
+        atexit.register(gc.freeze)
     return run(app, "onnx2torch-bridge", arguments)

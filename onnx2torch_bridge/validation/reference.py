@@ -1,5 +1,6 @@
 """onnxruntime, as the reference that a model is compared with."""
 
+import ctypes
 import re
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -7,9 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
-from onnx import helper
+from numpy.typing import NDArray
+from onnx import helper, numpy_helper
 
 from ..errors import NodeError, UnsupportedError, brief
 from ..ops.registry import built_in
@@ -27,6 +30,7 @@ _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from \S+ failed:|Status Message: "
     r"|Non-zero status code returned |\S+\.(cc|h):\d+ (.*?\)( const)?( \[with .*?\])? |\w+ )?"
 )
+_NOT_IN_NUMPY = re.compile(r"tensor\((bfloat16|float\de\w+|u?int[24])\)", re.IGNORECASE)
 
 
 def read_flat(source: Source) -> ir.Model:
@@ -79,9 +83,16 @@ class Reference:
             ) from error
 
     def run(self, feeds: Feeds) -> dict[str, Any]:
-        names = [output.name for output in self._session.get_outputs()]
+        outputs = self._session.get_outputs()
+        names = [output.name for output in outputs]
         try:
-            return dict(zip(names, self._session.run(None, feeds), strict=True))
+            if any(_NOT_IN_NUMPY.fullmatch(output.type) for output in outputs):
+                held = {name: _to_ort_value(value) for name, value in feeds.items()}
+                results = list(map(_from_ort_value, self._session.run_with_ort_values(names, held)))
+            else:
+                given = {n: _to_ort_value(v) if _is_foreign(v) else v for n, v in feeds.items()}
+                results = self._session.run(names, given)
+            return dict(zip(names, results, strict=True))
         except Exception as error:
             raise NodeError(f"onnxruntime failed: {_reason(error)}") from error
 
@@ -98,6 +109,29 @@ def whole_reference(model: ir.Model, also: list[str]) -> Iterator[Reference]:
     with tempfile.TemporaryDirectory(prefix="onnx2torch-bridge-") as scratch:
         save(copy, Path(scratch, "model.onnx"))
         yield Reference(Path(scratch, "model.onnx"))
+
+
+def _is_foreign(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.type.__module__ != "numpy"
+
+
+def _to_ort_value(array: NDArray[Any]) -> Any:
+    """By way of its bytes, since onnxruntime takes no arrays of bfloat16 or narrower types."""
+    tensor = ir.Tensor(array)
+    value = require_onnxruntime().OrtValue.ortvalue_from_shape_and_type(
+        array.shape, int(tensor.dtype)
+    )
+    content = tensor.tobytes()
+    ctypes.memmove(value.data_ptr(), content, min(len(content), value.tensor_size_in_bytes()))
+    return value
+
+
+def _from_ort_value(value: Any) -> NDArray[Any]:
+    if not _NOT_IN_NUMPY.fullmatch(value.data_type()):
+        return np.array(value.numpy())
+    content = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+    tensor = onnx.TensorProto(data_type=value.element_type(), dims=value.shape(), raw_data=content)
+    return numpy_helper.to_array(tensor)
 
 
 def _reason(error: Exception) -> str:

@@ -71,7 +71,7 @@ def first_accepted(
             refusals.append(f"{described(feeds)}: {error}")
     others = f" and at {len(refusals) - 1} other sizes" if len(refusals) > 1 else ""
     raise InputError(
-        f"The model fails on these inputs{others}; give sizes with --dim, or real inputs. "
+        f"The model fails on these inputs{others}; give sizes with --dim, or other inputs. "
         f"On {refusals[0]}"
     )
 

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from torch import nn
@@ -132,6 +133,14 @@ def test_onnxruntimes_sigmoid_is_allowed_its_own_error_and_no_more():
     assert bridge.verify(model, inputs=inputs, nodes=True).outputs_match
     override("Sigmoid", lambda x: x.sigmoid() + 1e-6)
     assert bridge.verify(model, inputs=inputs, nodes=True).nodes.faults
+
+
+@pytest.mark.parametrize("narrow", ["BFLOAT16", "FLOAT8E4M3FN", "FLOAT8E5M2"])
+def test_types_that_numpy_lacks(run_length, narrow):
+    to = getattr(onnx.TensorProto, narrow)
+    model = parsed("float[7] x", f"a = Neg(x) b = Cast<to={to}>(a) y = Cast<to=1>(b)", "y, b")
+    report = bridge.verify(model, nodes=True)
+    assert report.outputs_match and report.nodes.largest_isolated == 0
 
 
 def test_what_onnxruntime_cannot_load_is_refused():
