@@ -42,7 +42,7 @@ def convert(
     dynamic_batch: DynamicBatch = False,
     as_json: Json = False,
 ) -> None:
-    """Write a model as PyTorch: source code, a program, a module or weights.
+    """Write a model as source code, a program, a module or weights.
 
     A .pt2 program is traced on example inputs. Open sizes stay open, unless they are 0 or 1 there.
     Opening a .pt or .pt2 file runs code; opening a .safetensors file does not.

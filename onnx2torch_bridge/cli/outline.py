@@ -85,7 +85,7 @@ def _trace(module: Any, arguments: Sequence[_Flow], prefix: Path, boxes: list[Bo
         if called is not None and not isinstance(called, ToHost | ToTensor):
             box = _box(node, called, path, value, used, sources)
             # Operators that only rearrange weights or build constants are left out.
-            if sources or box.kind == "layer" or getattr(called, "random", False):
+            if sources or _owns_weights(called) or getattr(called, "random", False):
                 boxes.append(box)
                 sources = [box]
         elif called is None and node.target is not operator.getitem:
@@ -124,12 +124,16 @@ def _trace_subgraphs(
 def _box(
     node: fx.Node, called: nn.Module, path: Path, value: Any, used: list[_Flow], sources: list[Box]
 ) -> Box:
-    has_weights = next(called.parameters(recurse=False), None) is not None or any(
+    has_weights = _owns_weights(called) or any(
         isinstance(flow.value, nn.Parameter) for flow in used
     )
     details = f"{node.meta.get(ORIGIN, '')}: {called.extra_repr()}".strip(": ")
     kind = "layer" if has_weights else "operator"
     return Box(path, type(called).__name__, kind, _shape(value), details, sources)
+
+
+def _owns_weights(module: nn.Module) -> bool:
+    return next(module.parameters(recurse=False), None) is not None
 
 
 def _shape(value: Any) -> str:

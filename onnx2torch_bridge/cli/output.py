@@ -1,7 +1,9 @@
 """Prints results: drawn on a terminal, plain in a pipe. Text is never read as markup."""
 
 import json
+import shutil
 import sys
+import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -41,7 +43,10 @@ def print_facts(facts: Sequence[tuple[str, str]]) -> None:
 
 
 def print_line(text: str) -> None:
-    _print_plain(printable(text))
+    line, width = printable(text), shutil.get_terminal_size().columns
+    if sys.stdout.isatty():
+        line = textwrap.fill(line, width, break_long_words=False, break_on_hyphens=False)
+    _print_plain(line)
 
 
 def print_json(data: Any) -> None:

@@ -1,12 +1,8 @@
 """Writes and opens PyTorch's own kinds of file."""
 
 import inspect
-import io
-import logging
-import warnings
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,17 +17,7 @@ from ..reading.arrays import torch_inputs
 from ..reading.tensors import from_numpy
 from ..validation.data_sets import read_npy
 from ..validation.samples import Feeds
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """torch warns of its own internals, and prints whole graphs when it fails."""
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(logging.NOTSET)
+from ..writing.tracing import quietly
 
 
 def _write_source(module: ConvertedModule, path: Path) -> None:

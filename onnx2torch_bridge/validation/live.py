@@ -14,7 +14,7 @@ from ..passes.editing import label
 from ..reading.arrays import run_on_arrays
 from .nodes import Progress, peak
 from .reference import is_random, own_error, whole_reference
-from .report import Check
+from .report import LIVE, Check
 from .samples import Feeds, first_accepted
 
 
@@ -65,7 +65,7 @@ def compare_outputs(
     noise, checks = own_error(model.graph), []
     for each in outputs:
         difference = compare(actual[each], expected[each], tolerance)
-        check = Check("onnxruntime", each, difference.largest_error, difference.problem)
+        check = Check(LIVE, each, difference.largest_error, difference.problem)
         if check.problem and 0 < difference.largest_error <= noise:
             check = replace(check, problem=None, note="within the error of its Sigmoid")
         checks.append(check)

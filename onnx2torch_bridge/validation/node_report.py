@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 from onnx import helper
 
@@ -67,6 +68,8 @@ class NodeCase:
 
 def _attribute_text(given: onnx.AttributeProto) -> str:
     text = str(helper.printable_attribute(given)).removeprefix(f"{given.name} = ")
+    if given.type == given.FLOAT:
+        text = str(np.float32(given.f))  # 0.2, and not 0.200000002980232.
     return text if len(text) <= _LONGEST_ATTRIBUTE else f"{text[:_LONGEST_ATTRIBUTE]}..."
 
 

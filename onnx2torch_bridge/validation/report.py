@@ -10,6 +10,8 @@ from .text import finite_or_none, plain_table
 
 Table = tuple[tuple[str, ...], list[list[str]]]
 
+LIVE = "onnxruntime"
+"""Stands for the data set, where the answers were computed on the spot."""
 _MOST_ROWS = 8
 
 
@@ -79,7 +81,9 @@ class Report:
         return [[printable(cell) for cell in row] for row in rows]
 
     def tables(self, *, everything: bool = False) -> list[Table]:
-        tables: list[Table] = [(self.HEADINGS, self.rows(everything=everything))]
+        is_live = any(check.data_set == LIVE for check in self.checks)
+        headings = ("Reference", *self.HEADINGS[1:]) if is_live else self.HEADINGS
+        tables: list[Table] = [(headings, self.rows(everything=everything))]
         if self.nodes:
             tables.append((self.nodes.HEADINGS, self.nodes.rows(everything=everything)))
         return [table for table in tables if table[1]]

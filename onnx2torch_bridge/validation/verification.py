@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from .. import conversion
 from ..compare import Tolerance, compare
-from ..conversion import convert
-from ..errors import InputError, brief
+from ..errors import InputError
 from ..lowering.module import ConvertedModule
 from ..passes.interface import declared_signature
 from ..reading.arrays import run_on_arrays
@@ -122,7 +122,7 @@ class _Job:
 
     def against_data_sets(self, model: Source, data_sets: list[Path]) -> Report:
         self.progress("Converting", 0, 0)
-        module = convert(model, device=self.device)
+        module = conversion.convert(model, device=self.device)
         checks: list[Check] = []
         for done, path in enumerate(data_sets):
             self.progress("Running data sets", done, len(data_sets))
@@ -199,11 +199,9 @@ def within(tolerance: Tolerance) -> Judge:
 
 
 def usable_device(name: torch.device | str) -> torch.device:
-    try:
-        device = torch.device(name)
-        torch.zeros(1, device=device).cpu()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(f"Cannot run on the device {str(name)!r}: {brief(error)}") from error
+    device = conversion.usable_device(name)
+    if device.type == "meta":
+        raise InputError("Cannot run on the device 'meta', which holds no values.")
     return device
 
 

@@ -3,7 +3,10 @@
 import pytest
 
 import onnx2torch_bridge as bridge
-from tests.helpers import MINILM, PIPER, hub_file, shared_folders
+from model_zoo.tf32 import needed_atol
+from onnx2torch_bridge.compare import Tolerance
+from onnx2torch_bridge.validation.precision import TF32_TOLERANCE
+from tests.helpers import MINILM, PIPER, hub_file, shared, shared_folders
 
 
 @pytest.mark.parametrize("folder", shared_folders("models"))
@@ -21,3 +24,7 @@ def test_int8_minilm_is_right_node_by_node():
     report = bridge.verify(hub_file(MINILM.replace("model.", "model_quantized.")), nodes=True)
     assert report.nodes.largest_isolated < 1e-5 and not report.nodes.faults, report
     assert len(report.nodes.checks) > 600
+
+
+def test_the_tf32_tolerance_covers_a_model_that_needs_it():
+    assert Tolerance.atol < needed_atol(shared("models/ppocr-v4-det")) < TF32_TOLERANCE.atol
