@@ -22,7 +22,7 @@ NO_POST_OP: PostOp = ("none", [], "")
 
 
 @cache
-def _has_kernels(dtype: torch.dtype) -> bool:
+def has_kernels(dtype: torch.dtype) -> bool:
     # On Arm these operators go to another library, with other limits.
     is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
     if not (is_x86 and torch.backends.mkldnn.is_available()):
@@ -40,7 +40,7 @@ def supports(x: Tensor, weight: Tensor) -> bool:
         and x.is_cpu
         and weight.is_cpu
         and x.dtype == weight.dtype
-        and _has_kernels(x.dtype)
+        and has_kernels(x.dtype)
         and x.numel() > 0
         and weight.numel() > 0
         and bool(torch.backends.mkldnn.enabled)

@@ -6,12 +6,11 @@ from typing import Any
 
 from torch import fx, nn
 
-from ..lowering.origin import ORIGIN
 from ..ops.control_flow import Loop, Scan
 from .graphs import calls, is_foreign, is_repeatable
 from .options import Options
 from .segment import Segment
-from .steps import Listing, Ref, Step, mapped, name_of, refs
+from .steps import Listing, Ref, Step, linked, listing_of, name_of, step_of
 
 _SHORTEST_SEGMENT = 3
 """With fewer steps, and none of them heavy, looking up a shortcut costs what it saves."""
@@ -63,27 +62,17 @@ def is_barrier(node: fx.Node) -> bool:
 
 def _segmented(graph: fx.Graph, options: Options) -> Listing:
     numbers = {node: Ref(number) for number, node in enumerate(graph.nodes)}
-
-    def linked(value: Any) -> Any:
-        return mapped(lambda arg: numbers[arg] if isinstance(arg, fx.Node) else arg, value)
-
-    def step_of(node: Any) -> Step:
-        args, kwargs = linked((node.args, node.kwargs))
-        return Step(numbers[node], node.target, args, kwargs, node.meta.get(ORIGIN))
-
     steps: list[Step] = []
     for stands_alone, group in groupby(
         (node for node in graph.nodes if node.op == "call_function"), is_barrier
     ):
-        nodes = dict.fromkeys(group)
-        inner = [step_of(node) for node in nodes]
+        nodes = list(group)
         is_light = all(isinstance(node.target, nn.Module) for node in nodes)
         if stands_alone or (is_light and len(nodes) < _SHORTEST_SEGMENT):
-            steps += inner
-            continue
-        made = {numbers[node] for node in nodes}
-        inputs = tuple(dict.fromkeys(r for step in inner for r in step.reads if r not in made))
-        outputs = tuple(numbers[n] for n in nodes if any(user not in nodes for user in n.users))
-        steps.append(Step(outputs, Segment(Listing(inputs, inner, outputs), options), inputs))
-    placeholders = refs(linked([node for node in graph.nodes if node.op == "placeholder"]))
-    return Listing(placeholders, steps, linked(graph.output_node().args[0]))
+            steps += [step_of(node, numbers) for node in nodes]
+        else:
+            listing, *ends = listing_of(nodes)
+            inputs, outputs = (linked(tuple(each), numbers) for each in ends)
+            steps.append(Step(outputs, Segment(listing, options), inputs))
+    placeholders = [numbers[node] for node in graph.nodes if node.op == "placeholder"]
+    return Listing(placeholders, steps, linked(graph.output_node().args[0], numbers))

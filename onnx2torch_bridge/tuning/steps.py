@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import nn
+from torch import fx, nn
 
 from ..errors import NodeError
-from ..lowering.origin import Origin
+from ..lowering.origin import ORIGIN, Origin
 
 _ORIGINS = "__origins__"
 
@@ -107,6 +107,27 @@ class Listing:
         exec(compile(source, "<optimized>", "exec"), names)
         function: Callable[..., Any] = names.pop("run")
         return function
+
+
+def listing_of(nodes: Sequence[Any]) -> tuple[Listing, list[fx.Node], list[fx.Node]]:
+    """These nodes on their own, with the values that they take and those that they must give."""
+    inside = set(nodes)
+    taken = (source for node in nodes for source in node.all_input_nodes if source not in inside)
+    inputs = list(dict.fromkeys(taken))
+    outputs = [node for node in nodes if not inside.issuperset(node.users)]
+    numbers = {node: Ref(number) for number, node in enumerate([*inputs, *nodes])}
+    steps = [step_of(node, numbers) for node in nodes]
+    listing = Listing(linked(inputs, numbers), steps, linked(tuple(outputs), numbers))
+    return listing, inputs, outputs
+
+
+def step_of(node: Any, numbers: dict[fx.Node, Ref]) -> Step:
+    args, kwargs = linked((node.args, node.kwargs), numbers)
+    return Step(numbers[node], node.target, args, kwargs, node.meta.get(ORIGIN))
+
+
+def linked(value: Any, numbers: dict[fx.Node, Ref]) -> Any:
+    return mapped(lambda arg: numbers[arg] if isinstance(arg, fx.Node) else arg, value)
 
 
 def _target(result: Any) -> str:

@@ -158,7 +158,7 @@ def test_the_callers_modes_change_nothing():
 
 
 def test_the_plain_path_needs_no_onednn(monkeypatch):
-    monkeypatch.setattr("onnx2torch_bridge.tuning.onednn._has_kernels", lambda dtype: False)
+    monkeypatch.setattr("onnx2torch_bridge.tuning.onednn.has_kernels", lambda dtype: False)
     model = block()
     assert_agree(optimize(model), model)
 

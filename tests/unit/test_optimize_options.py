@@ -49,7 +49,7 @@ def encoder():
             make_node("LayerNormalization", [f"g{i}", "scale"], [f"h{i + 1}"]),
         ]
     nodes.append(make_node("Transpose", ["h3"], ["y"]))
-    weights = {"table": floats(9, 256), "w": floats(256, 256) / 16, "scale": floats(256)}
+    weights = {"table": floats(9, 384), "w": floats(384, 384) / 16, "scale": floats(384)}
     feeds = {"ids": ints(3, 1, 4, 1, 5, -2)[None]}
     return make_model(nodes, feeds, ["y", "m0"], weights, dynamic=True), feeds
 
@@ -76,7 +76,7 @@ def test_small_layers_and_those_that_decide_a_shape_stay_float32():
         make_node("NonZero", ["c"], ["places"]),
         make_node("MatMul", ["c", "large"], ["y"]),
     ]
-    weights = {"small": floats(4, 256), "large": floats(256, 256)}
+    weights = {"small": floats(4, 384), "large": floats(384, 384)}
     for outputs, second in ((["y"], torch.bfloat16), (["y", "places"], torch.float32)):
         model = bridge.convert(make_model(nodes, {"x": floats(2, 4)}, outputs, weights))
         fast = bridge.optimize(model, dtype=torch.bfloat16)

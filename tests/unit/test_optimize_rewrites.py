@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from onnx.helper import make_node
 
-from tests.helpers import floats, make_model
-from tests.optimizing import assert_optimizes, step_names
+import onnx2torch_bridge as bridge
+from tests.helpers import assert_same, floats, make_model, node_model, run_bridge
+from tests.optimizing import CALLS, assert_optimizes, run, step_names
 
 WEIGHTS = {
     "k3": floats(16, 16, 3, 3, seed=1) / 12,
@@ -19,6 +20,7 @@ WEIGHTS = {
     "positive": abs(floats(16, seed=7)) + 0.5,
     "channels": floats(16, 1, 1, seed=8),
     "columns": floats(24, seed=9),
+    "images": floats(5, 1, 1, 1, seed=10),
     "deep": np.full((1,) * 5, 3, np.float32),
     "inf": np.float32(np.inf),
     **{str(number): np.float32(number) for number in (0, 2, 3, 5, 6)},
@@ -181,3 +183,53 @@ def test_convolutions_of_any_geometry(op_type, attributes, weight, shape):
     feeds, weights = {"x": floats(*shape)}, {"w": floats(*weight), "v": floats(*weight, seed=1)}
     fast = assert_optimizes(make_model(nodes, feeds, ["y"], weights), feeds)
     assert step_names(fast) == ["Convolution"] * 2
+
+
+@pytest.mark.parametrize(
+    ("text", "outputs", "steps"),
+    [
+        ("b = Conv a k1; d = Conv b k3; e = Add d b; y = Conv e k1", "y", "InParts getitem"),
+        (
+            "b = Conv a k1; m = GlobalAveragePool b; g = Conv m k1; e = Mul g b; y = Conv e k1",
+            "y b",
+            "InParts getitem getitem",
+        ),
+        (
+            "b = Conv a k1; d = Conv b k3; e = Conv d k1; y = Mul e images",
+            "y",
+            "InParts getitem Overwriting",
+        ),
+        (
+            "b = Conv a k1; m = ReduceMean b; d = Sub b m; e = Conv d k3; y = Conv e k1",
+            "y",
+            "Convolution Convolution ReduceMean Sub Convolution Convolution",
+        ),
+    ],
+)
+def test_a_batch_goes_in_parts_only_where_images_are_independent(text, outputs, steps, monkeypatch):
+    monkeypatch.setattr("onnx2torch_bridge.tuning.rewrites.batches._PART_BYTES", 60_000)
+    assert steps_of(f"a = Conv x grouped; {text}", outputs, shape=(5, 16, 20, 24)) == steps
+
+
+def _masks():
+    hidden = np.where(floats(2, 1, 96, 100) > 0, -np.inf, 0).astype(np.float32)
+    hidden[0, 0, 3] = -np.inf
+    lowest = np.maximum(hidden[:, :, :1], np.finfo(np.float32).min)
+    yield from (None, hidden, lowest, floats(96, 100), hidden == 0, floats(96, 70))
+
+
+@pytest.mark.parametrize("mask", list(_masks()))
+@pytest.mark.parametrize(("key_heads", "scale"), [(4, None), (4, 0.3), (2, None)])
+def test_attention_in_stages_is_attention(mask, key_heads, scale):
+    inputs = [floats(2, 4, 96, 8), floats(2, key_heads, 100, 8), floats(2, key_heads, 100, 5)]
+    inputs += [] if mask is None else [mask]
+    model, feeds = node_model("Attention", inputs, {"scale": scale}, opset=24)
+    fast = bridge.optimize(bridge.convert(model))
+    assert step_names(fast) == ["StagedAttention"]
+    for _ in range(CALLS):
+        assert_same(run(fast, feeds), run_bridge(model, feeds))
+
+
+def test_adding_zeros_of_a_known_shape_changes_nothing():
+    text = "a = Mul x x; s = Shape x; z = ConstantOfShape s; b = Add a z; o = Exp z; y = Sub b o"
+    assert steps_of(text).split().count("Overwriting") == 2

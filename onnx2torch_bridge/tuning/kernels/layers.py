@@ -35,7 +35,11 @@ class Layer(Kernel):
     def finish(self, y: Tensor, residual: Tensor | None) -> Tensor:
         """The steps that no kernel has taken on. `y` is the layer's own result."""
         if residual is not None:
-            fits = residual.dtype == y.dtype and spreads_over(residual, y) and may_overwrite(y)
+            fits = (
+                residual.dtype == y.dtype
+                and spreads_over(residual.shape, y.shape)
+                and may_overwrite(y)
+            )
             y = y.add_(residual) if fits else y + residual
         return self.activation.apply(y, in_place=True) if self.activation else y
 
@@ -102,6 +106,8 @@ class Convolution(Layer):
         if x.ndim > 4 or not fits or not onednn.supports(x, self.weight):
             return self.finish(self._plain(x), residual)
         is_alike = residual is None or (residual.shape, residual.dtype) == (shape, x.dtype)
+        if self._is_tiny(shape):
+            return self.finish(self._by_gathering(x), residual)
         if self.compiles_itself and may_compile() and is_alike and winograd.pays(shape):
             return self._by_winograd(x, residual)
         # The compiler fuses additions itself, and cannot trace the fused operator.
@@ -128,6 +134,22 @@ class Convolution(Layer):
         with unrecorded():
             kernel = winograd.Winograd(images[0].shape, *layer)
         return as_one_step(kernel, *images).movedim(3, 1)
+
+    def _is_tiny(self, shape: tuple[int, ...]) -> bool:
+        products = prod(shape) * prod(self.weight.shape[1:])
+        is_dense = prod((*self.dilation, self.groups)) == 1 and not self.is_transposed
+        return (
+            is_dense
+            and products < 2 * _LEAST_PRODUCTS
+            and len(self.kernel) == 1
+            and not self.is_pointwise
+        )
+
+    def _by_gathering(self, x: Tensor) -> Tensor:
+        """A signal's windows as the rows of a matrix."""
+        padded = torch.constant_pad_nd(x, self.padding * 2) if any(self.padding) else x
+        windows = padded.unfold(2, *self.kernel, *self.stride).transpose(1, 2).flatten(2)
+        return F.linear(windows, self.weight.flatten(1), self.bias).transpose(1, 2)
 
     def _plain(self, x: Tensor) -> Tensor:
         window = (self.stride, self.padding, self.dilation, self.is_transposed)

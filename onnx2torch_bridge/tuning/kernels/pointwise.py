@@ -1,6 +1,6 @@
 """Elementwise steps that can write over their input, or run inside the layer before them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,13 +63,15 @@ class Overwriting(Kernel):
 
     def __call__(self, a: Tensor, b: Tensor) -> Tensor:
         is_alike = a.dtype == b.dtype and a.is_floating_point() and a.device == b.device
-        if not (is_alike and spreads_over(b, a) and may_overwrite(a)):
+        if not (is_alike and spreads_over(b.shape, a.shape) and may_overwrite(a)):
             return self.plain(a, b)
+        if self.method in ("add_", "sub_") and is_known_ahead(b) and b.is_cpu and not b.any():
+            return a
         result: Tensor = getattr(a, self.method)(b)
         return result
 
 
-def spreads_over(small: Tensor, large: Tensor) -> bool:
+def spreads_over(small: Sequence[int], large: Sequence[int]) -> bool:
     """Whether broadcasting the two gives the shape of the second."""
-    sizes = zip(reversed(small.shape), reversed(large.shape), strict=False)
-    return small.ndim <= large.ndim and all(size in (1, goal) for size, goal in sizes)
+    sizes = zip(reversed(small), reversed(large), strict=False)
+    return len(small) <= len(large) and all(size in (1, goal) for size, goal in sizes)

@@ -6,7 +6,7 @@ with them compiled. Tensors here are (batch, height, width, channels).
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from math import ceil, gcd
 from typing import Any
 
@@ -68,6 +68,7 @@ class Winograd:
         room = max(_BAND_BYTES, 8 * weight.nbytes)
         row_bytes = across * _SPAN * _SPAN * (channels + len(weight)) * weight.itemsize
         tall = _even_share(down, room // row_bytes)
+        tall += tall % 2 if tall < down else 0  # Rows are what threads share.
         images = _even_share(batch, room // (row_bytes * down))
         self._bands = [
             (some, lines, *_source_rows(lines.start - padding[0], tall, height))
@@ -77,7 +78,8 @@ class Winograd:
         # oneDNN shares images out among its threads first. With one each, a thread multiplies the
         # tiles that it has just transformed, but reads all the weights.
         count = images * tall * across
-        shares = gcd(count, torch.get_num_threads()) if 4 * weight.nbytes <= _BAND_BYTES // 2 else 1
+        is_mostly_data = count * (channels + len(weight)) >= 6 * channels * len(weight)
+        shares = gcd(count, torch.get_num_threads()) if is_mostly_data else 1
         self._tiles = (shares, 1, count // shares, -1)
         tiles = (self._tiles[0], _SPAN * _SPAN * channels, *self._tiles[1:3])
         self._matrices = packed.for_convolution(lambda: _transformed(weight), _PRODUCTS, tiles)
@@ -143,7 +145,9 @@ def _out_of_tiles(
     activation: Activation | None, products: Tensor, bias: Tensor, y: Tensor, *residual: Tensor
 ) -> tuple[()]:
     rows = torch.stack(_out_of_tile(products.unflatten(3, (_SPAN, _SPAN, -1)).unbind(3)), 2)
-    image = torch.stack(_out_of_tile(rows.unbind(4)), 4).flatten(3, 4).flatten(1, 2)
+    # As one sum, the second pass goes straight into `y`.
+    tiles = reduce(torch.add, [rows[..., i, None, :] * _FACTORS[i] for i in range(_SPAN)])
+    image = tiles.flatten(3, 4).flatten(1, 2)
     total = sum(residual, image[:, : y.shape[1], : y.shape[2]] + bias)
     y.copy_(activation.apply(total, in_place=False) if activation else total)
     return ()
@@ -175,3 +179,8 @@ def _transformed(weight: Tensor) -> Tensor:
     g = weight.new_tensor([[1 / (_A * _B) ** 2, 0, 0], *inner, [0, 0, 1]], dtype=torch.float64)
     matrices = torch.kron(g, g) @ weight.reshape(-1, 9).double().t()
     return matrices.float().reshape(-1, weight.shape[1], 1, 1)
+
+
+_FACTORS = torch.stack(
+    _out_of_tile(torch.eye(_SPAN, dtype=torch.float32, device="cpu").unbind()), 1
+).unsqueeze(2)

@@ -7,6 +7,8 @@ from torch import fx
 from ..options import Options
 from .activations import recognise_activations
 from .affine import fold_affine_steps
+from .attention import stage_attention
+from .batches import split_batches
 from .block_products import pack_block_products
 from .constants import fold_constants
 from .decoding import shorten_decoding, shorten_token_products
@@ -33,7 +35,9 @@ REWRITES: tuple[Callable[[fx.Graph, Options], None], ...] = (
     fold_affine_steps,
     fuse_epilogues,
     merge_projections,
+    stage_attention,
     lower_precision,
     shorten_token_products,
     work_in_place,
+    split_batches,
 )

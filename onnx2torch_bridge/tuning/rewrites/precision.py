@@ -1,7 +1,7 @@
 """Runs large float32 layers in the type that the caller asked for.
 
 A result stays narrow through steps that only move or select elements, and through simple
-arithmetic. Every other step, such as a normalisation or a softmax, gets float32 back.
+arithmetic. Every other step, such as a normalisation, gets float32 back.
 """
 
 import operator
@@ -15,7 +15,8 @@ from torch import Tensor, fx
 from ...ops import pooling, shapes
 from ...ops.elementwise import Add, Mul
 from ...ops.resize import Resize
-from ..graphs import STRETCH, Kernel, calls, insert, is_size_query
+from ..graphs import STRETCH, Kernel, calls, insert, is_size_query, nodes_calling
+from ..kernels.attention import StagedAttention
 from ..kernels.layers import Convolution, Linear
 from ..kernels.pointwise import Activation
 from ..options import Options
@@ -41,7 +42,7 @@ class Retype(Kernel):
 def lower_precision(graph: fx.Graph, options: Options) -> None:
     if options.dtype is None:
         return
-    exact = _deciding_shapes(graph)
+    chosen = _sturdy_layers(graph) - _deciding_shapes(graph)
     narrow: set[fx.Node] = set()
     casts: dict[tuple[Any, ...], fx.Node] = {}
 
@@ -57,7 +58,7 @@ def lower_precision(graph: fx.Graph, options: Options) -> None:
     node: Any
     for node in list(graph.nodes):
         layer = node.target
-        if calls(node, Convolution, Linear) and _is_large(layer.weight) and node not in exact:
+        if node in chosen:
             bias = None if layer.bias is None else layer.bias.to(options.dtype)
             node.target = changed(layer, weight=layer.weight.to(options.dtype), bias=bias)
             x, *residual = node.args
@@ -65,6 +66,11 @@ def lower_precision(graph: fx.Graph, options: Options) -> None:
             # A float32 residual makes the sum float32, so that a long stream of them stays exact.
             if all(map(is_narrow, residual)):
                 narrow.add(node)
+        elif calls(node, StagedAttention) and any(map(is_narrow, node.args[:3])):
+            node.target = changed(layer, dtype=options.dtype)
+            masks = [cast(x, torch.float32, node) if is_narrow(x) else x for x in node.args[3:]]
+            node.args = (*node.args[:3], *masks)
+            narrow.add(node)
         elif _stays_narrow(node, is_narrow):
             narrow.add(node)
         elif not is_size_query(node):
@@ -72,10 +78,24 @@ def lower_precision(graph: fx.Graph, options: Options) -> None:
                 node.replace_input_with(value, cast(value, torch.float32, node))
 
 
-def _is_large(weight: Tensor) -> bool:
-    """Small layers wait for memory and gain little, yet account for most of the rounding error."""
-    is_large = weight.numel() >= 2**16 or weight.numel() > 256 * len(weight)
-    return is_large and weight.dtype == torch.float32
+def _sturdy_layers(graph: fx.Graph) -> set[fx.Node]:
+    """The float32 layers whose rounding errors average out.
+
+    Small layers cause most of the error, and wait for memory, so they gain little. The exception
+    is an image network without grouped convolutions, which has redundancy to spare.
+    """
+    layers = {node: node.target for node in nodes_calling(graph, Convolution, Linear)}
+    is_dense = all(getattr(layer, "groups", 1) == 1 for layer in layers.values())
+    return {
+        node
+        for node, layer in layers.items()
+        if (weight := layer.weight).dtype == torch.float32
+        and (
+            weight.numel() >= 2**17
+            or weight.numel() > 256 * len(weight)
+            or (is_dense and weight.ndim == 4)
+        )
+    }
 
 
 def _stays_narrow(node: Any, is_narrow: Any) -> bool:
