@@ -87,7 +87,7 @@ def as_one_step(function: Callable[..., Tensor], *args: Tensor) -> Tensor:
     with unrecorded():
         result = function(*args)
         if recorder is not None:
-            recorder.note(function, args, {}, result)
+            recorder.note(function, args, {}, result, is_torch_call=False)
     return result
 
 
@@ -144,7 +144,9 @@ class Recorder(TorchFunctionMode):
         self.note(func, args, kwargs, result)
         return result
 
-    def note(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+    def note(
+        self, func: Any, args: Any, kwargs: dict[str, Any], result: Any, is_torch_call: bool = True
+    ) -> None:
         name = name_of(func).partition(".")[0]
         made = [leaf for leaf in leaves(result) if isinstance(leaf, Tensor)]
         if not self._is_valid or (not made and name in _ASK_FOR_NO_VALUES):
@@ -168,7 +170,7 @@ class Recorder(TorchFunctionMode):
         step.result = mapped(self.add, result)
         # A bad index or divisor would end the process in compiled code, so integers stay out.
         given = [x for x in leaves((args, kwargs)) if type(self.find(x)) is Ref]
-        step.compilable = all(x.dtype in _COMPILABLE for x in (*given, *made))
+        step.compilable = is_torch_call and all(x.dtype in _COMPILABLE for x in (*given, *made))
         for each in made:
             self._owners[self.find(each)] = source if _shares(each, args) else self.find(each)
         self._steps.append(step)
