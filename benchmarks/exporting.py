@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 import onnx2torch_bridge as bridge
-from model_zoo.oracle import open_session
+from onnx2torch_bridge.validation.sessions import open_session
 
 from .contestants import CONVERT, RUNTIME, Subject, tensors
 from .judging import Question

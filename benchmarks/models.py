@@ -10,9 +10,10 @@ from torch import nn
 
 import onnx2torch_bridge as bridge
 from model_zoo.downloads import Store, Unavailable
-from model_zoo.oracle import Feeds, open_session
+from model_zoo.oracle import Feeds
 from model_zoo.suite import RECIPES, Recipe, built_folder
 from onnx2torch_bridge.validation.data_sets import read_data_set
+from onnx2torch_bridge.validation.sessions import open_session
 
 from . import networks
 from .contestants import Subject

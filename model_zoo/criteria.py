@@ -18,9 +18,10 @@ from onnx2torch_bridge.conversion import convert
 from onnx2torch_bridge.validation.data_sets import DataSet, read_data_set
 from onnx2torch_bridge.validation.layout import open_layout
 from onnx2torch_bridge.validation.report import Check, Report
+from onnx2torch_bridge.validation.sessions import open_session
 from onnx2torch_bridge.validation.verification import Judge, run_checks, verify, within
 
-from .oracle import Feeds, answers, open_session
+from .oracle import Feeds, answers
 from .recipes import kokoro
 from .recipes.language import next_step
 

@@ -12,7 +12,9 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from ..oracle import Feeds, answers, open_session
+from onnx2torch_bridge.validation.sessions import open_session
+
+from ..oracle import Feeds, answers
 from .hub import hub_file
 from .speech import PHONEMES
 

@@ -10,7 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from ..oracle import Feeds, answers, open_session
+from onnx2torch_bridge.validation.sessions import open_session
+
+from ..oracle import Feeds, answers
 from .hub import hub_checkpoint, hub_file
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -6,7 +6,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ..oracle import Feeds, answers, open_session
+from onnx2torch_bridge.validation.sessions import open_session
+
+from ..oracle import Feeds, answers
 from .hub import copy_from_hub, hub_checkpoint, hub_file
 
 PIPER = "rhasspy/piper-voices"

@@ -12,9 +12,7 @@ def require_onnxruntime() -> Any:
     try:
         import onnxruntime
     except ImportError as error:
-        raise UnsupportedError(
-            "This needs onnxruntime: pip install 'onnx2torch-bridge[verify]'."
-        ) from error
+        raise UnsupportedError("This needs onnxruntime: pip install onnxruntime.") from error
     return onnxruntime
 
 
