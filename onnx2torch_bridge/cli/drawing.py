@@ -31,7 +31,7 @@ def draw(source: str, path: Path, depth: int | None, dims: Dims) -> None:
     try:
         import graphviz
     except ModuleNotFoundError as error:
-        raise UnsupportedError("--svg needs pip install 'onnx2torch-bridge[draw]'.") from error
+        raise UnsupportedError("--svg needs the graphviz package: pip install graphviz.") from error
     check_target(path)
     with converting():
         model = read_model(source)
