@@ -58,12 +58,13 @@ def run_on_gpu(module: nn.Module, inputs: Sequence[Any], *, fake: bool) -> Run:
     for path, child in module.named_modules():
         child.register_forward_pre_hook(lambda *_, path=path: enter(path))
         child.register_forward_hook(leave)
+    gpu: _RealCuda | _FakeCuda = _RealCuda()
     with ExitStack() as contexts:
         contexts.enter_context(torch.inference_mode())
         if fake:
             contexts.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
             contexts.enter_context(patch.object(Generators, "on", _cpu_generator))
-        gpu = contexts.enter_context(_FakeCuda()) if fake else _RealCuda()
+            gpu = contexts.enter_context(_FakeCuda())  # type: ignore[no-untyped-call]
         module.requires_grad_(False).to(_CUDA)
         arguments = tree_map_only(Tensor, lambda tensor: tensor.to(_CUDA), list(inputs))
         with gpu.reporting(lambda: run.waited.add(stack[-1])):

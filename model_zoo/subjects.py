@@ -49,8 +49,8 @@ class Subject:
                 self.check_results(run(*inputs), self.module(*inputs), tolerance)
 
     def check_results(self, actual: Any, expected: Any, tolerance: Tolerance | None = None) -> None:
-        arrays = (numpy_outputs(self.module.signature, each) for each in (actual, expected))
-        if not (difference := compare(*arrays, tolerance)).matches:
+        got, wanted = (numpy_outputs(self.module.signature, each) for each in (actual, expected))
+        if not (difference := compare(got, wanted, tolerance)).matches:
             raise AssertionError(difference.problem)
 
 

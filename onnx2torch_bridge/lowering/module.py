@@ -115,7 +115,7 @@ class ConvertedModule(Subgraph):
 def _sparing(model: nn.Module, cast: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
     """A BatchNorm whose variances exceed float16 stays float32, as in mixed precision."""
     largest = torch.finfo(torch.float16).max
-    spared: list[Tensor | None] = []
+    spared: list[object] = []
     for layer in model.modules() if cast(torch.empty(0)).dtype == torch.float16 else ():
         variance = layer.running_var if isinstance(layer, nn.modules.batchnorm._BatchNorm) else None
         if type(variance) is Tensor and not variance.is_meta and (variance > largest).any():

@@ -93,15 +93,18 @@ def get_state(module: fx.GraphModule) -> dict[str, Any]:
         (
             node.op,
             node.name,
-            _FUNCTION_NAMES.get(node.target, node.target),  # type: ignore[arg-type]
+            _FUNCTION_NAMES.get(node.target, node.target),
             _plain(node.args, positions.__getitem__),
             _plain(node.kwargs, positions.__getitem__),
             {key: value for key, value in node.meta.items() if key.startswith("onnx")},
         )
         for node in module.graph.nodes
     ]
-    attributes = {name: value for name, value in vars(module).items() if name not in _DERIVED}
-    return {"nodes": nodes, "attributes": attributes}
+    return {"nodes": nodes, "attributes": _attributes(module)}
+
+
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if name not in _DERIVED}
 
 
 def set_state(module: fx.GraphModule, state: dict[str, Any]) -> None:
@@ -152,7 +155,7 @@ def _reduce_operator(operator: Op) -> tuple[Any, ...]:
                 data["cast_to"] = held.dtype
     if isinstance(operator, Random) and operator.generators is not None:
         data["generators"] = operator.generators.states()
-    ours, others = vars(fresh), operator.__getstate__()
+    ours, others = vars(fresh), _attributes(operator)
     for group in _MEMBERS:
         for name in others[group].keys() - ours[group].keys():
             is_persistent = name not in operator._non_persistent_buffers_set
@@ -201,13 +204,14 @@ def _build(key: tuple[str, str], keywords: dict[str, Any]) -> Op:
 
 def _parts(module: nn.Module, keywords: dict[str, Any]) -> Iterator[tuple[str, nn.Module]]:
     """An operator and the modules that it made for itself. Subgraphs are stored on their own."""
-    return module.named_modules({each for each in keywords.values() if isinstance(each, nn.Module)})
+    subgraphs = {each for each in keywords.values() if isinstance(each, nn.Module)}
+    yield from module.named_modules(subgraphs)
 
 
 def _register() -> None:
     for kind, record in _RECORDS.items():
         copyreg.pickle(record, partial(_reduce_record, kind))
-    copyreg.pickle(Scope, lambda scope: reduce_container(Scope, scope.__getstate__()))
+    copyreg.pickle(Scope, lambda scope: reduce_container(Scope, _attributes(scope)))
     for operator in built_in().values():
         copyreg.pickle(operator, _reduce_operator)
 

@@ -29,7 +29,7 @@ def _waits(node: fx.Node, called: nn.Module) -> bool:
     types = [element_type for element_type, _ in origin.inputs]
     if STRING not in (*types, *origin.output_types) or not _is_operator(called, origin):
         return False
-    takes = convention(type(called))
+    takes = convention(type(called))  # type: ignore[arg-type]
     tensors = [
         element_type
         for index, (element_type, given) in enumerate(zip(types, node.args, strict=False))

@@ -60,25 +60,23 @@ def truncating_mod(a: Any, b: Any) -> Any:
     return torch.sym_max(a, 0) % size - torch.sym_max(-a, 0) % size
 
 
-def float32(number: float) -> float:
+def float32(number: Any) -> Any:
     """Rounds as float32 does: floor(10 * 0.7f) is 7 there, but 6 in Python's doubles."""
-    rounded: float
     if torch.compiler.is_compiling():
         from torch.fx.experimental.symbolic_shapes import guard_or_false
 
         if isinstance(number, int | torch.SymInt) and guard_or_false(abs(number) <= 2**24):
-            return torch.sym_float(number)  # type: ignore[no-any-return]
+            return torch.sym_float(number)
         if torch.compiler.is_dynamo_compiling():
             # This stays symbolic. torch.export has no logarithm, and pins the number instead.
-            size = torch.sym_max(abs(torch.sym_float(number)), 2.0**-126)
+            real: Any = torch.sym_float(number)
+            size = torch.sym_max(abs(real), 2.0**-126)
             unit = 2.0 ** torch.sym_float(math.floor(math.log2(size)) - 23)
-            rounded = torch.sym_float(round(number / unit)) * unit
-            return rounded
-    (rounded,) = struct.unpack("f", struct.pack("f", number))
-    return rounded
+            return torch.sym_float(round(number / unit)) * unit
+    return struct.unpack("f", struct.pack("f", number))[0]
 
 
-def whole_div(a: float, b: float) -> float:
+def whole_div(a: Any, b: Any) -> Any:
     """A quotient of whole numbers that has the floor and ceiling of float32's.
 
     Below 2**24, rounding never takes such a quotient to the next whole number.

@@ -88,7 +88,7 @@ class GatherND(Op):
             along(torch.arange(data.shape[axis], device=data.device), axis, indices.ndim - 1)
             for axis in range(self.batch_dims)
         ]
-        return data[(*batches, *indices.unbind(-1))]
+        return data[(*batches, *indices.long().unbind(-1))]
 
 
 @op

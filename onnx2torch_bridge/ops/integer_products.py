@@ -34,6 +34,11 @@ def _suits_int8_kernel(a: Tensor, b: Tensor) -> bool:
     return _HAS_INT8_KERNEL and a.is_cpu and not (a.is_floating_point() or b.is_floating_point())
 
 
+def _goes_to_onnx() -> bool:
+    """torch.onnx.export translates neither the int8 kernel nor a view as another type."""
+    return torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()
+
+
 def by_row(parameter: Tensor) -> Tensor:
     """A scale or zero point of a product's left side, shaped to broadcast with it."""
     if parameter.ndim != 1:
@@ -49,7 +54,7 @@ def matmul(a: Tensor, a_zero: Tensor | None, b: Tensor, b_zero: Tensor | None) -
     """As int32, or as float64 if either side is a float8. Zero points are per row and column."""
     a_zero = None if a_zero is None else by_row(a_zero)
     b_zero = None if b_zero is None else by_column(b_zero)
-    if b.ndim == 2 and _suits_int8_kernel(a, b):
+    if b.ndim == 2 and _suits_int8_kernel(a, b) and not _goes_to_onnx():
         return _int8_matmul(*_signed(a, a_zero), *_signed(b, b_zero))
     product = centred(a, a_zero, torch.float64) @ centred(b, b_zero, torch.float64)
     return product if a.is_floating_point() or b.is_floating_point() else product.long().int()
@@ -107,7 +112,7 @@ def _convolve_as_matmul(
 ) -> Tensor:
     counts = range(2, 2 + len(window.spatial_sizes(padded)))
     taps = range(counts.stop, counts.stop + window.rank)
-    signed, x_zero = _signed(padded, x_zero)
+    signed, x_zero = (padded, x_zero) if _goes_to_onnx() else _signed(padded, x_zero)
     patches = window.unfold(signed).permute(1, *taps, 0, *counts)
     columns = patches.flatten(0, window.rank).flatten(1)
     y = matmul(w.flatten(1), w_zero, columns, x_zero)

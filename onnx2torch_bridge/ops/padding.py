@@ -127,8 +127,9 @@ def _source(places: Tensor, size: int, mode: str) -> Tensor:
     """Which element each place, inside the axis or outside it, takes."""
     if mode == "edge":
         return places.clamp(0, size - 1)
+    # Tensors as divisors, since torch.onnx.export takes no symbolic number there.
     if mode == "wrap":
-        return places % size
+        return places % places.new_full((), size)
     last = size - 1
-    period = 1 + positive_part(2 * last - 1)
+    period = places.new_full((), 1 + positive_part(2 * last - 1))
     return last - (places % period - last).abs()

@@ -45,7 +45,10 @@ def centred(x: Tensor, zero_point: Tensor | None, dtype: torch.dtype = torch.flo
 def dequantize(x: Tensor, scale: Tensor, zero_point: Tensor | None) -> Tensor:
     """In float32, or float64 if the scale is."""
     scale = widened(scale)
-    return centred(x, zero_point, scale.dtype) * scale
+    if torch._C._are_functorch_transforms_active():  # vmap may batch the scale and not `x`.
+        return centred(x, zero_point, scale.dtype) * scale
+    y = x.to(scale.dtype, copy=True)  # One allocation, where three cost more than the arithmetic.
+    return (y if zero_point is None else y.sub_(zero_point.to(y.dtype))).mul_(scale)
 
 
 def quantize_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -93,7 +93,7 @@ class ScatterND(_Reducing):
         depth, count = indices.shape[-1], prod(indices.shape[:-1])
         outer, inner = data.shape[:depth], data.shape[depth:]
         _check_updates(updates, (*indices.shape[:-1], *inner))
-        coordinates = indices.reshape(count, depth).unbind(1)
+        coordinates = indices.long().reshape(count, depth).unbind(1)
         if self.reduction == "none" and depth and data.dtype in ORDINARY:
             return data.index_put(coordinates, updates.reshape(count, *inner))
         # Looking the rows up, unlike computing them, checks each coordinate's range.

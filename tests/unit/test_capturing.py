@@ -166,6 +166,17 @@ def test_top_k_keeps_its_ties_through_torch_onnx_export():
     check(torch.onnx.export(bridge.convert(model), (x,), verbose=False), model, [(x,)])
 
 
+@pytest.mark.parametrize(
+    ("op_type", "shapes"),
+    [("MatMulInteger", [(2, 3), (3, 4)]), ("ConvInteger", [(1, 2, 4, 4), (3, 2, 2, 2)])],
+)
+def test_an_integer_product_passes_through_torch_onnx_export(op_type, shapes):
+    x, w = (np.random.default_rng(0).integers(0, 256, shape, np.uint8) for shape in shapes)
+    model, _ = node_model(op_type, [x, w, np.uint8(7), np.uint8(200)], constant=(1, 2, 3))
+    inputs = (torch.from_numpy(x),)
+    check(torch.onnx.export(bridge.convert(model), inputs, verbose=False), model, [inputs])
+
+
 def test_a_backward_slice_exports_under_a_named_dim():
     model = parsed("""g (float[n] x) => (float[n] y)
         <int64[1] back = {-1}, int64[1] end = {-9223372036854775807}, int64[1] axis = {0}>
