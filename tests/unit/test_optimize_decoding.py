@@ -12,7 +12,7 @@ from onnx2torch_bridge.errors import NodeError
 from onnx2torch_bridge.tuning.kernels import block_products
 from onnx2torch_bridge.tuning.quantized_operators import is_x86
 from tests.helpers import assert_same, floats, make_model, node_model, run_bridge, run_onnxruntime
-from tests.optimizing import CALLS, assert_optimizes, run, step_names
+from tests.optimizing import CALLS, assert_optimizes, run, segments, step_names
 
 MICROSOFT = "com.microsoft"
 HEADS, GROUPS, WIDTH, POSITIONS = 4, 2, 32, 12
@@ -191,3 +191,13 @@ def test_block_products_that_stay_plain(outputs, depth, bits):
     feeds = {"x": floats(2, depth)}
     fast = assert_optimizes(make_model([node], feeds, ["a"], weights), feeds)
     assert step_names(fast) == ["MatMulNBits"]
+
+
+def test_cache_of_fixed_size_is_one_shape():
+    steps = [{"q": floats(1, 1, 8 * WIDTH)} | cache([length], 9, 9) for length in range(2, 7)]
+    model = make_model([attention(["q", "", ""])], steps[0], ["y", "k", "v"], tables())
+    plain = bridge.convert(model)
+    fast = bridge.optimize(plain)
+    for feeds in steps:
+        assert_same(run(fast, feeds), run(plain, feeds))
+    assert len(segments(fast)[-1].shortcuts) == 1

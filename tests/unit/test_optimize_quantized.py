@@ -166,6 +166,9 @@ WINDOWS = {
     "depthwise": ((2, 19, 6, 5), (19, 1, 3, 3), {"group": 19, "pads": [1, 1, 1, 1]}),
     "one channel": ((1, 1, 12, 9), (4, 1, 3, 3), {}),
     "one pixel": ((3, 8, 1, 1), (70, 8, 1, 1), {}),
+    "one strided column": ((2, 1, 8, 7), (16, 1, 2, 5), {"strides": [1, 3]}),
+    "strided column of groups": ((2, 3, 7, 8), (6, 1, 2, 7), {"strides": [1, 2], "group": 3}),
+    "windows of padding": ((1, 128, 1), (70, 64, 1), {"pads": [3, 3], "strides": [2], "group": 2}),
     "signal": ((2, 4, 31), (6, 4, 5), {"pads": [2, 2], "strides": [2]}),
     "empty": ((0, 4, 5, 5), (6, 4, 3, 3), {}),
 }
@@ -368,3 +371,14 @@ def test_half_precision_model_stays_plain():
     model = bridge.convert(make_model(nodes, {"x": floats(3, 8)}, ["y"], constants)).half()
     x = torch.from_numpy(floats(3, 8)).half()
     torch.testing.assert_close(bridge.optimize(model)(x), model(x))
+
+
+@pytest.mark.parametrize("kind", ["uint8 with a zero point", "per channel"])
+def test_table_with_one_scale_stays_quantised(kind):
+    nodes = [
+        make_node("DequantizeLinear", scaled("w"), ["table"], axis=0),
+        make_node("Gather", ["table", "ids"], ["y"]),
+    ]
+    feeds = {"ids": ints(3, -1, 0, 3).reshape(2, 2)}
+    names = optimized(make_model(nodes, feeds, ["y"], weights("w", (9, 5), kind)), feeds)
+    assert names == (["Gather"] if kind == "per channel" else ["Gather", "Dequantize"])

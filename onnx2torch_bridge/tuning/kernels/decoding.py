@@ -12,18 +12,16 @@ from ...ops.group_query_attention import GroupQueryAttention
 from ..graphs import Kernel
 from ..recording import is_for_compiler
 
-RAGGED = -1
-
 
 @dataclass(frozen=True)
-class CommonLength(Kernel):
-    """The length that all samples have, from their last positions, or else RAGGED."""
+class FullLength(Kernel):
+    """`total` if every sample is that long, and else 0."""
 
     reads_data = True
 
-    def __call__(self, last_positions: Tensor) -> int:
-        distinct = set(last_positions.flatten().tolist())
-        return distinct.pop() + 1 if len(distinct) == 1 else RAGGED
+    def __call__(self, last_positions: Tensor, total: int) -> int:
+        is_at_hand = type(last_positions) is Tensor and last_positions.is_cpu
+        return total if is_at_hand and set(last_positions.ravel().tolist()) == {total - 1} else 0
 
 
 @dataclass(eq=False)
@@ -66,13 +64,17 @@ class AttendToCache(Kernel):
         self._partners = 3 if op.rotary_interleaved else 2
 
     def __call__(self, length: int, own: Any, partner: Any, *args: Any) -> Any:
-        query, key, value, past_key, past_value, _, total = args[:7]
+        query, key, value, past_key, past_value = args[:5]
         heads, groups, _ = self._heads
         batch, _, held, width = past_key.shape
-        if not (batch and length == total == held + 1) or not self._covers(length, width):
-            return self.plain.forward(*args)
         columns = (heads + 2 * groups if key is None else heads) * width
-        if query.shape != (batch, 1, columns) or (own is not None and own.dtype != query.dtype):
+        if not (
+            length == held + 1
+            and self._covers(length, width)
+            and query.shape == (batch, 1, columns)
+            and (key is None or key.shape == value.shape == (batch, 1, groups * width))
+            and query.dtype == (torch.float32 if own is None else own.dtype)
+        ):
             return self.plain.forward(*args)
         if key is not None:
             query = torch.cat((query, key, value), 2)

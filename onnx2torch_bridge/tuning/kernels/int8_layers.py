@@ -1,6 +1,7 @@
 """Linear layers and convolutions whose weights and inputs are 8-bit."""
 
 from dataclasses import dataclass, field
+from operator import ge
 from typing import ClassVar
 
 import torch
@@ -125,13 +126,17 @@ class Int8Convolution(StaticLayer):
         if self.is_doubled:
             x = self._taken(x.movedim(1, -1)).movedim(-1, 1)
         fits = x.shape[1] == self.weight.shape[1] * self.groups
-        if not (fits and min(window.output_sizes(sizes)) > 0 and operators.supports(x)):
+        counts = window.output_sizes(sizes)
+        # oneDNN gives wrong sums for one column of strided windows over groups of one channel.
+        is_risky = counts[-1] == self.weight.shape[1] == 1 and window.strides[-1] > 1
+        if is_risky or not (fits and min(counts) > 0 and operators.supports(x)):
             bare = Window(window.kernel, window.strides, window.dilations)
-            padded = window.pad(x, self.zero)
+            padded = window.pad(x, self.zero).contiguous()
             sums = integer_products.convolve(padded, None, self.weight, None, bare, self.groups)
             return self._finished(sums, window.rank)
         padding = window.even_padding
-        if padding is None or (self.zero and any(padding)):
+        # oneDNN pads with 0, and can crash on a window that holds nothing else.
+        if padding is None or (self.zero and any(padding)) or any(map(ge, padding, window.kernel)):
             margins = [*window.margins(sizes), (0, 0)]
             x = pad_constant(x.movedim(1, -1), margins, self.zero).movedim(-1, 1)
             padding = (0,) * window.rank

@@ -21,8 +21,10 @@ from .levels import keep_levels
 from .precision import lower_precision
 from .projections import merge_projections
 from .static_int8 import recognise_static_layers
+from .tables import gather_before_dequantizing
 
 REWRITES: tuple[Callable[[fx.Graph, Options], None], ...] = (
+    gather_before_dequantizing,
     recognise_static_layers,
     fold_constants,
     merge_duplicates,

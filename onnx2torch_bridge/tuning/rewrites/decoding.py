@@ -7,7 +7,7 @@ from torch import fx, nn
 
 from ...ops.group_query_attention import GroupQueryAttention
 from ..graphs import STRETCH, become, insert, insert_item, nodes_calling
-from ..kernels.decoding import AttendToCache, CommonLength, RootMeanSquareNorm, Turn
+from ..kernels.decoding import AttendToCache, FullLength, RootMeanSquareNorm, Turn
 from ..kernels.layers import Linear
 from ..kernels.token_linear import in_panels
 from ..options import Options
@@ -59,10 +59,10 @@ def _is_simple(op: GroupQueryAttention, *args: Any) -> bool:
 
 def _shorten(node: Any, shared: dict[Any, Any]) -> None:
     """All layers share the reading of the length, and the rotation."""
-    op, last_positions = node.target, node.args[5]
-    key: Any = (id(last_positions), node.meta[STRETCH])
+    op, (last_positions, total) = node.target, node.args[5:7]
+    key: Any = (id(last_positions), total, node.meta[STRETCH])
     if key not in shared:
-        shared[key] = insert(node, CommonLength(), last_positions)
+        shared[key] = insert(node, FullLength(), last_positions, total)
     length, factors, table = shared[key], (None, None), None
     if op.do_rotary:
         cos, sin = node.args[7:9]
