@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import UnsupportedError
-from ..lowering.calling import Input, bind_arguments
+from ..lowering.calling import bind_arguments
 from ..lowering.module import ConvertedModule
-from ..lowering.origin import INPUT
 from .program import Program
 from .steps import blame
 
@@ -23,11 +22,7 @@ class OptimizedModule(nn.Module):
         self.program = program
         self.signature = replace(model.signature, shape_rule=None)
         self.onnx_info = model.onnx_info
-        self._inputs = tuple(
-            Input(name, str(node.target), kind)
-            for node in model.graph.find_nodes(op="placeholder")
-            for name, kind in [node.meta.get(INPUT, (node.target, None))]
-        )
+        self._inputs = model._inputs()
         tensors = [*model.parameters(), *model.buffers()]
         self._like = next(filter(Tensor.is_floating_point, tensors), torch.empty(0)).new_empty(0)
         self._device_type = self._like.device.type if not self._like.is_meta else "cpu"

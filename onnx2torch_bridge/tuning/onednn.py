@@ -13,6 +13,8 @@ from .cache import BoundedCache
 from .recording import unrecorded
 
 _ops: Any = torch.ops.mkldnn
+_aten: Any = torch.ops.aten
+_LSTM_MODE = 2
 _SHAPES_PER_LAYER = 32
 
 Ints = Sequence[int]
@@ -69,6 +71,7 @@ class PackedWeights:
 
     def __init__(self) -> None:
         self._by_shape: BoundedCache[Tensor] = BoundedCache(_SHAPES_PER_LAYER)
+        self._by_batch: BoundedCache[list[Tensor]] = BoundedCache(2)
         self._by_layout: weakref.WeakValueDictionary[bytes, Tensor] = weakref.WeakValueDictionary()
 
     def __reduce__(self) -> Any:
@@ -79,7 +82,7 @@ class PackedWeights:
         return self._fetch((), lambda: _ops._reorder_linear_weight(weight.flatten(1), 64))
 
     def for_convolution(
-        self, weight: Callable[[], Tensor], geometry: Geometry, shape: Ints
+        self, weight: Callable[[], Tensor], geometry: Geometry, shape: Ints, is_exact: bool = True
     ) -> Tensor:
         """The best layout depends on the input's size; with another, every call would repack."""
         rest = (geometry.stride, geometry.dilation, geometry.groups, list(shape))
@@ -92,7 +95,19 @@ class PackedWeights:
                 image, geometry.padding, geometry.output_padding, *rest
             )
 
-        return self._fetch(tuple(shape), pack)
+        # Until a shape recurs, the layout for a similar one will do, which saves packing.
+        rough = (-1, *(size.bit_length() for size in shape))
+        return self._fetch(tuple(shape) if is_exact else rough, pack)
+
+    def for_lstm(self, weights: Callable[[], list[Tensor]], shape: Ints) -> list[Tensor]:
+        """W, R and the two biases of one direction. oneDNN's layout depends on the batch size."""
+
+        def pack() -> list[Tensor]:
+            w, r, *biases = weights()
+            settings = (r.shape[1], False, True, False, list(shape))
+            return [*_ops._reorder_mkldnn_rnn_layer_weight(w, r, *settings), *biases]
+
+        return self._by_batch.fetch(shape[1], pack)
 
     def _fetch(self, key: tuple[int, ...], pack: Callable[[], Tensor]) -> Tensor:
         def packed_once() -> Tensor:
@@ -109,9 +124,10 @@ def linear(x: Tensor, packed: Tensor, bias: Tensor | None, post_op: PostOp) -> T
     return y
 
 
-def linear_add(x: Tensor, packed: Tensor, bias: Tensor | None, other: Tensor) -> Tensor:
-    y: Tensor = _ops._linear_pointwise.binary(x, other, packed, bias, "add")
-    return y
+def lstm(x: Tensor, weights: list[Tensor], h: Tensor, c: Tensor, backwards: bool) -> list[Tensor]:
+    """One direction. Gives every step's hidden state, the last one, and the last cell state."""
+    layer = (_LSTM_MODE, h.shape[1], 1, True, False, False, False)
+    return list(_aten.mkldnn_rnn_layer(x, *weights, h, c, backwards, [], *layer)[:3])
 
 
 def convolve(

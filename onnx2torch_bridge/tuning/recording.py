@@ -9,13 +9,15 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum, auto
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .steps import Listing, Ref, Step, leaves, mapped, name_of, refs
+
+Result = TypeVar("Result")
 
 CONSTANT_BYTES = 16 << 20
 """How much one recording may compute ahead of time. Beyond that, it records the calls."""
@@ -62,6 +64,11 @@ def is_for_compiler() -> bool:
     return current.recorder is not None and current.recorder.compiling is Compiling.WHOLE
 
 
+def is_recording() -> bool:
+    """If not, these shapes may never come again."""
+    return current.recorder is not None
+
+
 def may_compile() -> bool:
     """Whether a kernel may compile code of its own for the shapes at hand."""
     return current.recorder is not None and current.recorder.compiling is Compiling.KERNELS
@@ -81,7 +88,7 @@ def unrecorded() -> Iterator[None]:
         current.recorder = recorder
 
 
-def as_one_step(function: Callable[..., Tensor], *args: Tensor) -> Tensor:
+def as_one_step(function: Callable[..., Result], *args: Tensor) -> Result:
     """Has the recording keep the call itself, in place of the calls that it makes."""
     recorder = current.recorder
     with unrecorded():

@@ -17,7 +17,8 @@ SHAPES = 16
 """How many shapes a segment keeps a shortcut for."""
 COMPILED_SHAPES = 4
 """How many of those, the first to recur, it compiles if asked to."""
-_CALLS_TO_EARN_A_PLACE = 2
+_CALLS_TO_EARN_A_PLACE = 8
+"""Unless two of them come in a row."""
 _CALLS_TO_TAKE_A_PLACE = 64
 """Recording costs several calls' time, so a crowd of shapes must not keep evicting each other."""
 
@@ -28,6 +29,7 @@ class Segment:
         self.options = options
         self.shortcuts: BoundedCache[Callable[..., Any]] = BoundedCache(SHAPES)
         self._calls: BoundedCache[int] = BoundedCache(16 * SHAPES)
+        self._last_key: Hashable = None
         self._general = listing.function()
 
     def __reduce__(self) -> Any:
@@ -49,7 +51,9 @@ class Segment:
     def _without_shortcut(self, key: Hashable, args: tuple[Any, ...]) -> Any:
         calls = self._calls.put(key, (self._calls.get(key) or 0) + 1)
         has_room = len(self.shortcuts) < SHAPES
-        if calls < (_CALLS_TO_EARN_A_PLACE if has_room else _CALLS_TO_TAKE_A_PLACE):
+        is_repeated, self._last_key = key == self._last_key, key
+        has_earned_it = has_room and (is_repeated or calls >= _CALLS_TO_EARN_A_PLACE)
+        if not has_earned_it and calls < _CALLS_TO_TAKE_A_PLACE:
             return self._general(*args)
         self._calls.put(key, 0)
         compiling = self._compiling()

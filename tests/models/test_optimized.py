@@ -26,7 +26,7 @@ def test_matches_its_data_sets(folder):
     fast = optimize(bridge.convert(folder / "model.onnx"))
     sets = [read_data_set(path, fast.signature) for path in sorted(folder.glob("test_data_set_*"))]
     assert sets
-    for data in sets * CALLS:
+    for data in (each for each in sets for _ in range(CALLS)):
         results = dict(zip(fast.signature.output_names, run(fast, data.inputs), strict=True))
         for name, expected in data.outputs.items():
             if "int8" in folder.name:  # Rounding activations amplifies last-bit differences.
@@ -44,8 +44,8 @@ def _sentences(batch, length, seed):
 def test_minilm_at_two_sizes():
     path = hub_file(MINILM)
     fast = optimize(bridge.convert(path))
-    for seed in range(CALLS):
-        for feeds in (_sentences(1, 16, seed), _sentences(3, 41, seed)):
+    for size in ((1, 16), (3, 60)):
+        for feeds in (_sentences(*size, seed) for seed in range(CALLS)):
             assert_same(run(fast, feeds), run_onnxruntime(path, feeds), Tolerance())
 
 

@@ -125,6 +125,15 @@ def test_what_it_keeps_per_shape_is_bounded():
     assert [len(segment.shortcuts) for segment in segments(fast)] == [SHAPES]
 
 
+def test_shapes_that_take_turns_are_recorded_only_once_they_are_common():
+    fast = optimize(block())
+    counts = []
+    for _ in range(8):
+        fast(image(5)), fast(image(6))
+        counts.append(len(segments(fast)[0].shortcuts))
+    assert counts == [0] * 7 + [2]
+
+
 def test_the_cache_forgets_its_oldest_entry():
     cache = BoundedCache(2)
     assert [cache.fetch(key, lambda key=key: key * 2) for key in (1, 2, 3)] == [2, 4, 6]

@@ -233,3 +233,26 @@ def test_attention_in_stages_is_attention(mask, key_heads, scale):
 def test_adding_zeros_of_a_known_shape_changes_nothing():
     text = "a = Mul x x; s = Shape x; z = ConstantOfShape s; b = Add a z; o = Exp z; y = Sub b o"
     assert steps_of(text).split().count("Overwriting") == 2
+
+
+@pytest.mark.parametrize("steps", [1, 9])
+@pytest.mark.parametrize("given", [3, 4, 7])
+@pytest.mark.parametrize(
+    ("attributes", "step"),
+    [
+        ({}, "PackedLSTM"),
+        ({"direction": "reverse"}, "PackedLSTM"),
+        ({"direction": "bidirectional"}, "PackedLSTM"),
+        ({"clip": 0.5}, "LSTM"),
+        ({"input_forget": 1}, "LSTM"),
+        ({"activations": ["Tanh", "Tanh", "Relu"]}, "LSTM"),
+    ],
+)
+def test_an_ordinary_lstm_is_packed(attributes, step, given, steps):
+    ways = 1 + (attributes.get("direction") == "bidirectional")
+    weights = [floats(ways, 24, 5) / 2, floats(ways, 24, 6, seed=1) / 2, floats(ways, 48)]
+    inputs = [floats(steps, 3, 5), *weights, None, floats(ways, 3, 6), floats(ways, 3, 6, seed=1)]
+    model, feeds = node_model(
+        "LSTM", inputs[:given], {"hidden_size": 6, **attributes}, outputs=3, constant=(1, 2, 3)
+    )
+    assert step_names(assert_optimizes(model, feeds))[0] == step

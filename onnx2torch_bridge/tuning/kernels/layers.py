@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from .. import onednn
 from ..graphs import Kernel
-from ..recording import as_one_step, is_for_compiler, may_compile, unrecorded
+from ..recording import as_one_step, is_for_compiler, is_recording, may_compile, unrecorded
 from . import winograd
 from .pointwise import Activation, may_overwrite, spreads_over
 
@@ -108,6 +108,9 @@ class Convolution(Layer):
         is_alike = residual is None or (residual.shape, residual.dtype) == (shape, x.dtype)
         if self._is_tiny(shape):
             return self.finish(self._by_gathering(x), residual)
+        if x.ndim == 3 and not self.is_pointwise and not is_recording():
+            y = self._fast(_lengthened(x), None, activate=residual is None)[..., : shape[2]]
+            return y if residual is None else self.finish(y, residual)
         if self.compiles_itself and may_compile() and is_alike and winograd.pays(shape):
             return self._by_winograd(x, residual)
         # The compiler fuses additions itself, and cannot trace the fused operator.
@@ -160,7 +163,9 @@ class Convolution(Layer):
         if self.is_pointwise and residual is None and activate:
             return self.multiply(x.movedim(1, -1), self.weight.flatten(1), None).movedim(-1, 1)
         image = _channels_last(x)
-        packed = self.packed.for_convolution(self._image_weight, self.geometry, image.shape)
+        packed = self.packed.for_convolution(
+            self._image_weight, self.geometry, image.shape, is_recording()
+        )
         layer = (image, packed, self.bias, self.geometry)
         if residual is None or self.is_transposed:
             is_whole = activate and residual is None
@@ -172,6 +177,13 @@ class Convolution(Layer):
         y = onednn.convolve_add(*layer, _channels_last(residual), relu=relu, in_place=in_place)
         y = y if x.ndim == 4 else y.squeeze(2)
         return y if relu else self.finish(y, None)
+
+
+def _lengthened(x: Tensor) -> Tensor:
+    """Zeros up to one of four lengths an octave. oneDNN generates code for each length it sees."""
+    length = x.shape[2]
+    extra = -length % (1 << max(length.bit_length() - 3, 3))
+    return F.pad(x.mT, (0, 0, 0, extra)).mT if extra else x
 
 
 def _channels_last(x: Tensor) -> Tensor:

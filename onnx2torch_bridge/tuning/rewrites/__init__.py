@@ -20,6 +20,7 @@ from .layers import recognise_layers
 from .levels import keep_levels
 from .precision import lower_precision
 from .projections import merge_projections
+from .recurrent import pack_recurrent_layers
 from .static_int8 import recognise_static_layers
 from .tables import gather_before_dequantizing
 
@@ -38,6 +39,7 @@ REWRITES: tuple[Callable[[fx.Graph, Options], None], ...] = (
     fuse_epilogues,
     merge_projections,
     stage_attention,
+    pack_recurrent_layers,
     lower_precision,
     shorten_token_products,
     work_in_place,

@@ -19,6 +19,7 @@ from ..graphs import STRETCH, Kernel, calls, insert, is_size_query, nodes_callin
 from ..kernels.attention import StagedAttention
 from ..kernels.layers import Convolution, Linear
 from ..kernels.pointwise import Activation
+from ..kernels.recurrent import PackedLSTM
 from ..options import Options
 from .activations import is_scalar_for
 from .projections import SplitColumns
@@ -42,7 +43,8 @@ class Retype(Kernel):
 def lower_precision(graph: fx.Graph, options: Options) -> None:
     if options.dtype is None:
         return
-    chosen = _sturdy_layers(graph) - _deciding_shapes(graph)
+    exact = _deciding_shapes(graph)
+    chosen = _sturdy_layers(graph) - exact
     narrow: set[fx.Node] = set()
     casts: dict[tuple[Any, ...], fx.Node] = {}
 
@@ -54,6 +56,10 @@ def lower_precision(graph: fx.Graph, options: Options) -> None:
         if key not in casts:
             casts[key] = insert(user, Retype(dtype), value)
         return casts[key]
+
+    for lstm in set(nodes_calling(graph, PackedLSTM)) - exact:
+        if options.dtype == torch.bfloat16:  # It takes and gives float32 all the same.
+            lstm.target = changed(lstm.target, dtype=options.dtype)
 
     node: Any
     for node in list(graph.nodes):
