@@ -128,6 +128,19 @@ def test_dynamic_product_of_unusual_inputs(x):
     assert optimized(model, {"x": x}, oracle=run_bridge) == ["DynamicLinear"]
 
 
+@pytest.mark.parametrize("outputs", [["z"], ["y", "z"]])
+def test_second_dynamic_product_spares_an_input_that_is_still_needed(outputs):
+    nodes = [
+        make_node("DynamicQuantizeMatMul", [x, *scaled(w)], [y], domain=MICROSOFT)
+        for x, w, y in ("xwy", "yvz")
+    ]
+    feeds, constants = (
+        {"x": floats(3, 9)},
+        weights("w", (9, 7), axis=1) | weights("v", (7, 4), axis=1),
+    )
+    assert optimized(make_model(nodes, feeds, outputs, constants), feeds) == ["DynamicLinear"] * 2
+
+
 def test_dynamic_products_of_one_input_merge():
     nodes = [MEASURE, *dynamic_product("q"), *dynamic_product("k"), *dynamic_product("v")]
     constants = weights("q", (16, 8), axis=1) | weights("k", (16, 3), "symmetric", 1)

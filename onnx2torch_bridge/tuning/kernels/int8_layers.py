@@ -1,6 +1,7 @@
 """Linear layers and convolutions whose weights and inputs are 8-bit."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from operator import ge
 from typing import ClassVar
 
@@ -16,7 +17,7 @@ from ..onednn import NO_POST_OP, Geometry, PostOp
 from ..recording import as_one_step
 from .layers import _channels_last
 from .levels import ROUNDER, Grid, lowest_bytes
-from .pointwise import Activation
+from .pointwise import Activation, may_overwrite
 
 _SHIFTS = (torch.arange(256, dtype=torch.float32, device="cpu") + ROUNDER).unbind()
 
@@ -63,12 +64,16 @@ class Int8Layer(Kernel):
 class DynamicLinear(Int8Layer):
     """Quantises its input as DynamicQuantizeLinear does."""
 
+    owns_input: bool = False
+    """Whether nothing else reads the input afterwards."""
+
     def __call__(self, x: Tensor) -> Tensor:
         if x.dtype == torch.float32 and self._suits_linear(x):
-            return as_one_step(self._by_host_numbers, x)  # A recording must not look inside.
+            step = partial(self._by_host_numbers, in_place=self.owns_input and may_overwrite(x))
+            return as_one_step(step, x)  # A recording must not look inside.
         return self._plain(x)
 
-    def _by_host_numbers(self, x: Tensor) -> Tensor:
+    def _by_host_numbers(self, x: Tensor, in_place: bool) -> Tensor:
         """Python works out the scale and the zero point in the time of one call to torch."""
         low, high = min(x.amin().item(), 0.0), max(x.amax().item(), 0.0)
         scale = (high - low) / 255
@@ -76,7 +81,7 @@ class DynamicLinear(Int8Layer):
             return self._plain(x)
         zero = round(-low / scale)
         # The zero point is added before rounding, which changes only how ties break.
-        steps = torch.add(_SHIFTS[zero], x, alpha=1 / scale)
+        steps = torch.add(_SHIFTS[zero], x, alpha=1 / scale, out=x if in_place else None)
         if abs(zero + low / scale) > 0.499:
             steps.clamp_(ROUNDER, ROUNDER + 255)
         return self._linear(lowest_bytes(steps), (scale, zero), None)

@@ -33,6 +33,9 @@ def fuse_dynamic_products(graph: fx.Graph, options: Options) -> None:
         while _take_epilogue(node):
             pass
     merge_siblings(graph, DynamicLinear, _kind, _merged)
+    for node in nodes_calling(graph, DynamicLinear):
+        if calls(source := node.args[0], DynamicLinear) and only_user(source) is node:
+            node.target = changed(node.target, owns_input=True)
 
 
 def _from_scaled_product(node: Any, cast: Any, factor: Any) -> None:
