@@ -1,6 +1,7 @@
 """What passes share: constants, looking at nodes, and replacing them."""
 
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -169,11 +170,8 @@ def set_input(node: ir.Node, index: int, operand: Operand) -> None:
     node.replace_input_with(index, as_value(operand))
 
 
-class Rewrite:
-    """Builds nodes, at the newest opset, in front of an old one. They inherit its name."""
-
-    def __init__(self, node: ir.Node) -> None:
-        self.node = node
+class NodeMaker(ABC):
+    """Builds nodes at the newest opset."""
 
     def add(self, op_type: str, *inputs: Operand, domain: str = "", **attributes: Any) -> ir.Value:
         return self.add_node(op_type, inputs, attributes, domain=domain).outputs[0]
@@ -186,24 +184,32 @@ class Rewrite:
         *,
         domain: str = "",
         outputs: int = 1,
+        ready: Iterable[ir.Attr] = (),
     ) -> ir.Node:
-        """Attributes that are None are left out."""
-        node = ir.Node(
-            domain,
-            op_type,
-            [as_value(operand) for operand in inputs],
-            [make_attribute(k, v) for k, v in attributes.items() if v is not None],
-            num_outputs=outputs,
-            name=self.node.name or "",
-            metadata_props=self.node.metadata_props,
-        )
-        self.node.prepend(node)
-        # The graph has made up names, which would pass for the file's.
-        node.name = self.node.name
+        """Attributes that are None are left out. `ready` ones are taken as they are."""
+        made = [make_attribute(k, v) for k, v in attributes.items() if v is not None]
+        node = ir.Node(domain, op_type, map(as_value, inputs), [*made, *ready], num_outputs=outputs)
+        self._place(node)
         for value in node.outputs:
-            value.name = None
-        node.meta["op_type"] = source_op_type(self.node)
+            value.name = None  # The graph has made up names, which would pass for the file's.
         return node
+
+    @abstractmethod
+    def _place(self, node: ir.Node) -> None:
+        """Puts the node in a graph, and names it."""
+
+
+class Rewrite(NodeMaker):
+    """Builds nodes in front of an old one. They inherit its name."""
+
+    def __init__(self, node: ir.Node) -> None:
+        self.node = node
+
+    def _place(self, node: ir.Node) -> None:
+        self.node.prepend(node)
+        node.name = self.node.name
+        node.metadata_props.update(self.node.metadata_props)
+        node.meta["op_type"] = source_op_type(self.node)
 
     def replace(self, *values: ir.Value) -> None:
         """Puts `values` in place of the old node's outputs, and removes it."""

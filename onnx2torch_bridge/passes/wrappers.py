@@ -32,7 +32,9 @@ def build_wrapper(
                 f"In {label(node)}, the attribute {name!r} is not one that {cls.__name__} takes. "
                 "Remove it, or give @bridge.register_op a class that takes it."
             )
-        keywords[keyword] = branches[name] if branches and name in branches else _python(given)
+        keywords[keyword] = (
+            branches[name] if branches and name in branches else attribute_value(given)
+        )
     try:
         wrapper: nn.Module = cls(**keywords)
     except Exception as error:  # The attributes come from the file, and may be anything.
@@ -73,7 +75,7 @@ def _shape_hint(value: ir.Value) -> tuple[int | None, ...] | None:
     return None if sizes is None else tuple(s if isinstance(s, int) else None for s in sizes)
 
 
-def _python(given: ir.Attr) -> Any:
+def attribute_value(given: ir.Attr) -> Any:
     kind = ir.AttributeType
     match given.type:
         case kind.TENSOR:

@@ -1,6 +1,5 @@
 """Appends ONNX nodes, at the newest opset, to a graph under construction."""
 
-from collections.abc import Iterable, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -10,7 +9,8 @@ from torch import nn
 from ..errors import ExportError
 from ..lowering.origin import Origin
 from ..ops import dtypes
-from ..passes.editing import Constant, Operand, as_value, make_attribute
+from ..passes.editing import Constant, NodeMaker
+from ..passes.wrappers import given_inputs
 
 
 class NeedsTracing(ExportError):
@@ -45,7 +45,7 @@ class Tensors:
         return self.cast_to if is_cast else element_type
 
 
-class Emitter:
+class Emitter(NodeMaker):
     def __init__(self, tensors: Tensors) -> None:
         self.graph = ir.Graph([], [], nodes=[])
         self.tensors = tensors
@@ -53,32 +53,13 @@ class Emitter:
         """Where the fx node being written came from; None if the user added it."""
         self.name = ""
 
-    def add(self, op_type: str, *inputs: Operand, **attributes: Any) -> ir.Value:
-        return self.add_node(op_type, inputs, attributes).outputs[0]
-
-    def add_node(
-        self,
-        op_type: str,
-        inputs: Sequence[Operand],
-        attributes: dict[str, Any],
-        *,
-        domain: str = "",
-        outputs: int = 1,
-        ready: Iterable[ir.Attr] = (),
-    ) -> ir.Node:
-        """Attributes that are None are left out."""
-        made = [make_attribute(k, v) for k, v in attributes.items() if v is not None]
-        operands = [as_value(operand) for operand in inputs]
-        while operands and operands[-1] is None and op_type != "Loop":
-            operands.pop()
-        node = ir.Node(domain, op_type, operands, [*made, *ready], num_outputs=outputs)
+    def _place(self, node: ir.Node) -> None:
+        if node.op_type != "Loop":  # Its first two inputs must be there, if only as blanks.
+            node.resize_inputs(len(given_inputs(node)))
         self.graph.append(node)
         node.name = self.name
-        node.meta["op_type"] = self.origin.op_type if self.origin else op_type
+        node.meta["op_type"] = self.origin.op_type if self.origin else node.op_type
         node.meta["marks"] = self.origin.marks if self.origin else ()
-        for value in node.outputs:
-            value.name = None
-        return node
 
     def weight(self, tensor: torch.Tensor | None) -> Constant | None:
         return None if tensor is None else self.tensors.constant(tensor)

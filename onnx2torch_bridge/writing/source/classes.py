@@ -15,7 +15,7 @@ from ...lowering.module import ConvertedModule
 from ...lowering.naming import Path
 from ...lowering.origin import ORIGIN
 from ...lowering.scope import Numbered
-from ...passes.wrappers import _python
+from ...passes.wrappers import attribute_value
 from . import interface, layers, runtime
 from .expressions import is_indexed, member
 from .forward import Forward
@@ -257,4 +257,4 @@ def _camel_case(text: str) -> str:
 
 def _decoded(attributes: tuple[bytes, ...]) -> dict[str, Any]:
     found = (ir.serde.deserialize_attribute(onnx.AttributeProto.FromString(a)) for a in attributes)
-    return {each.name: _python(each) for each in found}
+    return {each.name: attribute_value(each) for each in found}
