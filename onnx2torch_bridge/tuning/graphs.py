@@ -29,6 +29,8 @@ class Kernel:
     fresh: ClassVar[bool] = True
     """Whether its results share memory with nothing else, so that a later step may write there."""
     reads_data: ClassVar[bool] = False
+    compiles_itself = False
+    """If so, its segment is never compiled as a whole. It may compile code of its own."""
 
 
 class Foreign:

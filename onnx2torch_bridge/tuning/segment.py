@@ -75,7 +75,6 @@ class Segment:
     def _compiling(self) -> Compiling:
         if not self.options.compile or len(self.shortcuts) >= COMPILED_SHAPES:
             return Compiling.NOTHING
-        # Compiled as a whole, Winograd's bands get fused with each other, and run slower.
         steps = self.listing.steps
         has_own_code = any(getattr(step.function, "compiles_itself", False) for step in steps)
         return Compiling.KERNELS if has_own_code else Compiling.WHOLE

@@ -256,3 +256,31 @@ def test_an_ordinary_lstm_is_packed(attributes, step, given, steps):
         "LSTM", inputs[:given], {"hidden_size": 6, **attributes}, outputs=3, constant=(1, 2, 3)
     )
     assert step_names(assert_optimizes(model, feeds))[0] == step
+
+
+def _random_text(random):
+    """Steps that keep the shape, each reading recent values, so that patterns overlap."""
+    forms = [
+        *(
+            "Conv {} k3 c",
+            "Conv {} k1",
+            "Conv {} grouped",
+            "ConvTranspose {} k3",
+            "MatMul {} matrix",
+        ),
+        *("Add {} {}", "Add {} {}", "Sub {} {}", "Mul {} {}", "Add {} 3", "Mul channels {}"),
+        *("Div {} 6", "Sub 2 {}", "Add {} columns", "Relu {}", "Sigmoid {}", "Tanh {}"),
+        *("Clip {} 0 6", "Identity {}", "Max {}", "BatchNormalization {} c c c positive"),
+    ]
+    names, lines = ["x"], []
+    for index in range(14):
+        operands = random.choice([*names[-3:], *names[-1:] * 2], 2)
+        lines.append(f"t{index} = {random.choice(forms).format(*operands)}")
+        names.append(f"t{index}")
+    return "; ".join(lines), " ".join({names[-1]: 0, str(random.choice(names[1:])): 0})
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_graphs(seed):
+    text, outputs = _random_text(np.random.default_rng(seed))
+    assert steps_of(text, outputs)

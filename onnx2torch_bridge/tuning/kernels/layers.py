@@ -85,7 +85,10 @@ class Convolution(Layer):
             and not self.is_transposed
         )
         is_dense = prod((*self.stride, *self.dilation, self.groups)) == 1
-        self.compiles_itself = is_dense and not self.is_transposed and winograd.suits(self.weight)
+        self.suits_winograd = is_dense and not self.is_transposed and winograd.suits(self.weight)
+        # Compiled as a whole, networks of heavy 1-D convolutions run slower than they do eagerly.
+        is_heavy_signal = self.weight.ndim == 3 and self.weight.numel() >= 2**17
+        self.compiles_itself = self.suits_winograd or is_heavy_signal
         self._transformed = onednn.PackedWeights()
         # oneDNN takes a signal as an image of one row.
         lead = (1,) * (2 - len(self.kernel))
@@ -111,7 +114,7 @@ class Convolution(Layer):
         if x.ndim == 3 and not self.is_pointwise and not is_recording():
             y = self._fast(_lengthened(x), None, activate=residual is None)[..., : shape[2]]
             return y if residual is None else self.finish(y, residual)
-        if self.compiles_itself and may_compile() and is_alike and winograd.pays(shape):
+        if self.suits_winograd and may_compile() and is_alike and winograd.pays(shape):
             return self._by_winograd(x, residual)
         # The compiler fuses additions itself, and cannot trace the fused operator.
         if not is_alike or (residual is not None and is_for_compiler()):

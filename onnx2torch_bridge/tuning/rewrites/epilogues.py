@@ -13,7 +13,7 @@ from ..options import Options
 
 def fuse_epilogues(graph: fx.Graph, options: Options) -> None:
     for node in nodes_calling(graph, Convolution, Linear):
-        user = only_user(node)
+        user = None if node.target.activation else only_user(node)
         if calls(user, Activation):
             node.target = changed(node.target, activation=user.target)
             replace(user, node)
