@@ -1,6 +1,9 @@
 """Refuses, before any work, a model whose operators or attributes have no translation."""
 
-from dataclasses import dataclass
+import typing
+from dataclasses import dataclass, fields
+from types import NoneType
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -8,7 +11,7 @@ import onnx_ir as ir
 from ..errors import InvalidModelError, UnsupportedError
 from ..ops.base import BRIDGE
 from ..ops.registry import find
-from ..reading.tensors import checked_shape
+from ..reading.tensors import read_array
 from .editing import is_custom, label, walk
 from .gradients import has_gradient_body
 from .opsets.upgrade import has_adapter
@@ -87,10 +90,32 @@ def _check_opset(domain: str, opset: int | None) -> None:
         )
 
 
+def _check_against_class(node: ir.Node) -> None:
+    """onnxruntime's operators have no schema in onnx, so their fields say what they take."""
+    cls = find(node.domain, node.op_type)
+    annotations = {} if cls is None else {field.name: field.type for field in fields(cls)}  # type: ignore[arg-type]
+    for name, given in node.attributes.items():
+        annotation = annotations.get(name) or annotations.get(name + "_")
+        if annotation is not None and not _fits(given.value, annotation):
+            raise InvalidModelError(f"In {label(node)}, the attribute {name!r} has the wrong type.")
+
+
+def _fits(value: object, annotation: Any) -> bool:
+    if typing.get_origin(annotation) is tuple:
+        item = typing.get_args(annotation)[0]
+        return isinstance(value, tuple | list) and all(_fits(each, item) for each in value)
+    if options := typing.get_args(annotation):
+        return any(_fits(value, option) for option in options)
+    if annotation in (int, float, str):
+        return isinstance(value, annotation)
+    return value is not None and annotation is not NoneType
+
+
 def _check_against_schema(node: ir.Node, opset: int) -> None:
     # Some exporters use an operator under an opset that predates it.
     schema = schema_at(node.domain, node.op_type, opset) or newest_schema(node.domain, node.op_type)
     if schema is None:
+        _check_against_class(node)
         return
     types = attribute_types(schema)
     for name, given in node.attributes.data.items():
@@ -102,7 +127,7 @@ def _check_against_schema(node: ir.Node, opset: int) -> None:
         if isinstance(given.value, bytes) or given.is_ref():
             raise InvalidModelError(f"In {label(node)}, the attribute {name!r} is not readable.")
         if given.type == ir.AttributeType.TENSOR and node.op_type != "Constant":
-            checked_shape(given.value)
+            read_array(given.value)
         if given.type != types[name]:
             raise InvalidModelError(
                 f"In {label(node)}, the attribute {name!r} must be "

@@ -41,7 +41,9 @@ def make_readable(
                 densifier.write(sparse, part.initializer.add())
         else:
             densifier.write(part.sparse_tensor, part.t)
-            part.name, part.type = part.name.removeprefix("sparse_"), onnx.AttributeProto.TENSOR
+            part.type = onnx.AttributeProto.TENSOR
+            if part.name == "sparse_value":
+                part.name = "value"
     return model
 
 

@@ -92,6 +92,9 @@ BROKEN = {
     "1 inputs on node 'n'": graph_of(make_node("Add", ["x"], ["y"], "n")),
     "input 'A' of node 'n'": graph_of(make_node("Add", ["", "x"], ["y"], "n")),
     "'axis' must be INT": graph_of(make_node("Flatten", ["x"], ["y"], axis="one")),
+    "'epsilon' has the wrong type": graph_of(
+        make_node("SimplifiedLayerNormalization", ["x", "x"], ["y"], epsilon="small")
+    ),
     "argument: 'axis'": graph_of(make_node("Concat", ["x"], ["y"])),
     r"'w' does not fit its shape \[64, 80\]": with_weight(dims=[64, 80], raw_data=bytes(12)),
     r"'w' does not fit its shape \[64, 81\]": with_weight(dims=[64, 81], raw_data=W.tobytes()),
