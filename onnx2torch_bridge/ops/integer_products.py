@@ -94,7 +94,8 @@ def convolve(
         return _convolve_as_matmul(padded, x_zero, w, w_zero, window)
     # Elsewhere float32 may go through Winograd's transform or an FFT, or be cast lower.
     is_direct = x.is_cpu and _HAS_INT8_KERNEL and not torch.is_autocast_enabled("cpu")
-    is_direct = is_direct and bool(torch.backends.mkldnn.enabled)
+    # onnxruntime has no float64 convolution.
+    is_direct = (is_direct and bool(torch.backends.mkldnn.enabled)) or _goes_to_onnx()
     dtype = torch.float32 if is_direct and prod(w.shape[1:]) <= _EXACT_TERMS else torch.float64
     weights = centred(w, None if w_zero is None else spread(w_zero, w, 0), dtype)
     y = _CONVOLUTIONS[window.rank - 1](
@@ -104,7 +105,8 @@ def convolve(
         dilation=window.dilations,
         groups=groups,
     )
-    return y.int() if dtype == torch.float32 else y.round().long().int()
+    is_whole = dtype == torch.float32 and not _goes_to_onnx()
+    return y.int() if is_whole else y.round().long().int()
 
 
 def _convolve_as_matmul(

@@ -49,6 +49,19 @@ def unstack(data: Tensor, axis: int) -> Any:
     return by_proxy(torch.unbind, data, axis) if isinstance(data, ndarray) else data.unbind(axis)
 
 
+def _safe_to_train(view: Tensor, source: Tensor) -> Tensor:
+    """torch's BatchNorm gives wrong gradients on the CPU for a batch of one image, if what comes
+    back to it is a view of a transposed sequence. So that gradient is made contiguous."""
+    is_training = getattr(view, "requires_grad", False) and not torch.compiler.is_compiling()
+    if is_training and view.is_cpu and view.ndim < source.ndim >= 4 and source.shape[0] == 1:
+        view.register_hook(_contiguous)
+    return view
+
+
+def _contiguous(gradient: Tensor | None) -> Tensor | None:
+    return None if gradient is None else gradient.contiguous()
+
+
 @op
 class Identity(Op):
     def forward(self, input: Tensor) -> Tensor:
@@ -77,7 +90,7 @@ class Reshape(Op):
     def forward(self, data: Tensor, shape: HostInts) -> Tensor:
         if not self.allowzero and 0 in shape:
             shape = tuple(data.shape[i] if size == 0 else size for i, size in enumerate(shape))
-        return data.reshape(shape)
+        return _safe_to_train(data.reshape(shape), data)
 
 
 @op
@@ -102,7 +115,7 @@ class Squeeze(Op):
                 raise ValueError(f"cannot squeeze axis {axis} of shape {list(data.shape)}")
         if len(axes) > 1:  # onnxruntime lets an axis repeat.
             axes = tuple({axis % data.ndim for axis in axes})
-        return data.squeeze(axes)
+        return _safe_to_train(data.squeeze(axes), data)
 
 
 @op

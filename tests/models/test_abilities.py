@@ -104,7 +104,11 @@ def test_exports(name):
 @models(
     set(NAMES) - {"mnist-12", "shape_mixed_with_data", "if_branches_use_outer_weights"}, TRACEABLE
 )
-def test_exports_to_onnx(name):
+def test_exports_to_onnx(name, request):
+    if name == "ppocr-v4-rec":
+        request.applymarker(
+            pytest.mark.xfail(reason="torch cannot solve for the heights it takes.")
+        )
     abilities.exports_to_onnx(subject(name))
 
 

@@ -203,3 +203,18 @@ def test_sizes_stay_symbolic():
 def test_forward_slices_are_views():
     x = torch.rand(4, 4)
     assert shapes.Slice()(x, (1,), (HIGHEST,), (1,), (2,))._base is x
+
+
+@pytest.mark.parametrize("flatten", ["Reshape(n, sizes)", "Squeeze(n, height)"])
+def test_batch_norm_of_one_image_gets_its_gradient_through_a_transposed_sequence(flatten):
+    module = bridge.convert(
+        parsed(f"""g (float[1, 2, 1, 3] x) => (float[1, 3, 2] y)
+        <float[2] scale = {{1, 1}}, float[2] bias = {{0, 0}}, float[2] mean = {{0, 0}},
+         float[2] var = {{1, 1}}, int64[3] sizes = {{1, 2, 3}}, int64[1] height = {{2}}> {{
+            n = BatchNormalization(x, scale, bias, mean, var)
+            flat = {flatten} y = Transpose<perm = [0, 2, 1]>(flat)
+        }}""")
+    )
+    module(torch.ones(1, 2, 1, 3)).backward(torch.arange(6.0).reshape(1, 3, 2))
+    (layer,) = (each for each in module.modules() if isinstance(each, torch.nn.BatchNorm2d))
+    assert layer.bias.grad.tolist() == [0 + 2 + 4, 1 + 3 + 5]
