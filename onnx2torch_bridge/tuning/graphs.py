@@ -33,6 +33,12 @@ class Kernel:
     """If so, its segment is never compiled as a whole. It may compile code of its own."""
 
 
+def row_major(x: Tensor) -> Tensor:
+    """Contiguous, on axes of size 1 too, whose strides can pass for channels-last."""
+    x = x.contiguous()
+    return x.view(-1).view(x.shape) if x.ndim > 2 and x.stride(1) == 1 else x
+
+
 class Foreign:
     """Code of which nothing is known. It runs on every call, and gets contiguous tensors."""
 
@@ -41,13 +47,13 @@ class Foreign:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with torch.inference_mode(False), torch.no_grad():  # So that the copies count writes.
-            given = [arg.contiguous() if isinstance(arg, Tensor) else arg for arg in args]
+            given = [row_major(arg) if isinstance(arg, Tensor) else arg for arg in args]
         if isinstance(self.function, str):
             result = getattr(given[0], self.function)(*given[1:], **kwargs)
         else:
             result = self.function(*given, **kwargs)
         for arg, stand_in in zip(args, given, strict=True):
-            if stand_in is not arg and stand_in._version:
+            if stand_in is not arg and not arg.is_contiguous() and stand_in._version:
                 arg.copy_(stand_in)
         return result
 

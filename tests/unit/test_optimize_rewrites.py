@@ -284,3 +284,23 @@ def _random_text(random):
 def test_random_graphs(seed):
     text, outputs = _random_text(np.random.default_rng(seed))
     assert steps_of(text, outputs)
+
+
+@pytest.mark.parametrize("constant", [True, False])
+@pytest.mark.parametrize(
+    ("shape", "weight", "attributes"),
+    [
+        ((2, 1, 8, 7), (16, 1, 2, 5), {"strides": [1, 3]}),
+        ((1, 3, 7, 8), (6, 1, 2, 7), {"strides": [1, 2], "group": 3}),
+        ((1, 1, 4, 1), (16, 1, 1, 1), {"strides": [1, 2], "dilations": [1, 2], "pads": [1] * 4}),
+    ],
+)
+def test_strided_convolutions_of_one_column(shape, weight, attributes, constant):
+    """oneDNN fails on these when channels are last, as the first layer leaves them."""
+    nodes = [
+        make_node("Conv", ["x", "v"], ["a"], pads=[1] * 4),
+        make_node("Conv", ["a", "w"], ["y"], **attributes),
+    ]
+    feeds, weights = {"x": floats(*shape)}, {"v": floats(shape[1], shape[1], 3, 3)}
+    (weights if constant else feeds)["w"] = floats(*weight)
+    assert_optimizes(make_model(nodes, feeds, ["y"], weights), feeds)

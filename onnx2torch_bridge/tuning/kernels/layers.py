@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from .. import onednn
-from ..graphs import Kernel
+from ..graphs import Kernel, row_major
 from ..recording import as_one_step, is_for_compiler, is_recording, may_compile, unrecorded
 from . import winograd
 from .pointwise import Activation, may_overwrite, spreads_over
@@ -106,7 +106,7 @@ class Convolution(Layer):
             raise ValueError(f"the input has rank {x.ndim}, and the weight {self.weight.ndim}")
         shape = self.output_shape(x)
         fits = x.shape[1] == self.in_channels and min(shape) > 0
-        if x.ndim > 4 or not fits or not onednn.supports(x, self.weight):
+        if x.ndim > 4 or not fits or self._is_odd(x, shape) or not onednn.supports(x, self.weight):
             return self.finish(self._plain(x), residual)
         is_alike = residual is None or (residual.shape, residual.dtype) == (shape, x.dtype)
         if self._is_tiny(shape):
@@ -116,8 +116,9 @@ class Convolution(Layer):
             return y if residual is None else self.finish(y, residual)
         if self.suits_winograd and may_compile() and is_alike and winograd.pays(shape):
             return self._by_winograd(x, residual)
-        # The compiler fuses additions itself, and cannot trace the fused operator.
-        if not is_alike or (residual is not None and is_for_compiler()):
+        # The compiler fuses additions itself, and cannot trace the fused operator. With groups,
+        # that operator does not always work.
+        if not is_alike or (residual is not None and (is_for_compiler() or self.groups > 1)):
             return self.finish(self._fast(x, None, activate=False), residual)
         return self._fast(x, residual, activate=True)
 
@@ -141,6 +142,13 @@ class Convolution(Layer):
             kernel = winograd.Winograd(images[0].shape, *layer)
         return as_one_step(kernel, *images).movedim(3, 1)
 
+    def _is_odd(self, x: Tensor, shape: tuple[int, ...]) -> bool:
+        """With channels last, oneDNN 3.12 crashes or gives wrong numbers for some of these."""
+        is_one_column = 1 in (x.shape[-1], shape[-1]) and self.stride[-1] > 1
+        windows = zip(self.kernel, self.dilation, self.padding, strict=True)
+        has_empty_windows = any(pad > (size - 1) * gap for size, gap, pad in windows)
+        return (is_one_column or has_empty_windows) and not self._is_tiny(shape)
+
     def _is_tiny(self, shape: tuple[int, ...]) -> bool:
         products = prod(shape) * prod(self.weight.shape[1:])
         is_dense = prod((*self.dilation, self.groups)) == 1 and not self.is_transposed
@@ -160,7 +168,7 @@ class Convolution(Layer):
     def _plain(self, x: Tensor) -> Tensor:
         window = (self.stride, self.padding, self.dilation, self.is_transposed)
         extra = self.output_padding or (0,) * len(self.kernel)
-        return torch.convolution(x, self.weight, self.bias, *window, extra, self.groups)
+        return torch.convolution(row_major(x), self.weight, self.bias, *window, extra, self.groups)
 
     def _fast(self, x: Tensor, residual: Tensor | None, activate: bool) -> Tensor:
         if self.is_pointwise and residual is None and activate:

@@ -13,7 +13,9 @@ from ..options import Options
 
 def fuse_epilogues(graph: fx.Graph, options: Options) -> None:
     for node in nodes_calling(graph, Convolution, Linear):
-        user = None if node.target.activation else only_user(node)
+        if node.target.activation:
+            continue
+        user = only_user(node)
         if calls(user, Activation):
             node.target = changed(node.target, activation=user.target)
             replace(user, node)

@@ -4,12 +4,13 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
-from ...ops.convolution import Conv
+from ...ops.convolution import Conv, FusedConv
 from ...ops.linear_algebra import MatMul
-from ..graphs import become, calls
+from ..graphs import become, calls, insert, row_major
 from ..kernels.layers import Convolution, Linear
 from ..options import Options
 
+_FORWARD = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
@@ -17,13 +18,16 @@ def recognise_layers(graph: fx.Graph, options: Options) -> None:
     for node in graph.nodes:
         if kernel := _from_stock_layer(node) or _from_wrapper(node):
             become(node, kernel, node.args[0])
+        elif calls(node, Conv, FusedConv, *_FORWARD) and isinstance(node.args[0], fx.Node):
+            # Kernels leave channels last, for which torch's own convolution is not always right.
+            node.update_arg(0, insert(node, row_major, node.args[0]))
 
 
 def _from_stock_layer(node: Any) -> Linear | Convolution | None:
     layer = node.target
     if calls(node, nn.Linear):
         return Linear(weight=layer.weight, bias=layer.bias)
-    if not calls(node, nn.Conv1d, nn.Conv2d, nn.Conv3d, *_TRANSPOSED) or len(node.args) > 1:
+    if not calls(node, *_FORWARD, *_TRANSPOSED) or len(node.args) > 1:
         return None
     if layer.padding_mode != "zeros" or isinstance(layer.padding, str):
         return None
