@@ -9,7 +9,7 @@ from .base import BRIDGE, MICROSOFT, Op, check_choice, op
 from .elementwise import Clip
 from .windows import Sliding, TransposedWindow, Window, check_positive, pad_constant
 
-_CONVOLUTIONS = (F.conv1d, F.conv2d, F.conv3d)
+CONVOLUTIONS = (F.conv1d, F.conv2d, F.conv3d)
 _TRANSPOSED = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
 
 # What FusedConv may apply, and what its `activation_params` then stand for.
@@ -32,6 +32,25 @@ class Grouped(Sliding):
         check_positive("group", self.group)
 
 
+def needs_row_major(window: Window, channels: int) -> bool:
+    """oneDNN 3.12 gives garbage for these, if the input has channels-last strides, as it does
+    after a Transpose, and the output is one element wide."""
+    return window.rank > 1 and window.strides[-1] > 1 and channels == 1
+
+
+def row_major(x: Tensor) -> Tensor:
+    # With one channel, contiguous() would see nothing to change.
+    return x.flatten().view(x.shape)
+
+
+@op(domain=BRIDGE)
+class RowMajor(Op):
+    """Keeps a stock convolution of one channel away from a faulty kernel."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return row_major(x)
+
+
 @op
 class Conv(Grouped):
     def forward(self, x: Tensor, w: Tensor, b: Tensor | None = None) -> Tensor:
@@ -40,7 +59,9 @@ class Conv(Grouped):
         padding = window.even_padding
         if padding is None:
             x = window.pad(x)
-        convolve = _CONVOLUTIONS[window.rank - 1]
+        if needs_row_major(window, w.shape[1] * self.group):
+            x = row_major(x)
+        convolve = CONVOLUTIONS[window.rank - 1]
         return convolve(x, w, b, window.strides, padding or 0, window.dilations, self.group)
 
 

@@ -9,14 +9,13 @@ from math import prod
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from .convolution import CONVOLUTIONS, needs_row_major, row_major
 from .quantization import centred, spread
 from .windows import Window
 
 _EXACT_TERMS = 2**24 // 255**2
 """How many products float32 can add up without rounding."""
-_CONVOLUTIONS = (functional.conv1d, functional.conv2d, functional.conv3d)
 
 
 def _int8_kernel_is_exact() -> bool:
@@ -98,8 +97,9 @@ def convolve(
     is_direct = (is_direct and bool(torch.backends.mkldnn.enabled)) or _goes_to_onnx()
     dtype = torch.float32 if is_direct and prod(w.shape[1:]) <= _EXACT_TERMS else torch.float64
     weights = centred(w, None if w_zero is None else spread(w_zero, w, 0), dtype)
-    y = _CONVOLUTIONS[window.rank - 1](
-        window.pad(centred(x, x_zero, dtype)),
+    padded = window.pad(centred(x, x_zero, dtype))
+    y = CONVOLUTIONS[window.rank - 1](
+        row_major(padded) if needs_row_major(window, w.shape[1] * groups) else padded,
         weights,
         stride=window.strides,
         dilation=window.dilations,

@@ -95,7 +95,7 @@ def write_bridge_step(out: Emitter, step: Any, args: Sequence[Any]) -> ir.Value:
             ]
         case (_, "FakeQuantize"):
             return _quantize_and_back(out, step, args)
-    return x  # type: ignore[no-any-return]  # ToHost
+    return x  # type: ignore[no-any-return]  # ToHost, RowMajor
 
 
 def _quantize_and_back(out: Emitter, step: Any, args: Sequence[Any]) -> ir.Value:

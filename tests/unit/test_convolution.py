@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from onnx.helper import make_node
 from torch import nn
 
 import onnx2torch_bridge as bridge
@@ -9,8 +10,10 @@ from tests.helpers import (
     assert_matches_onnxruntime,
     assert_same,
     floats,
+    make_model,
     node_model,
     run_bridge,
+    run_onnxruntime,
     run_reference,
 )
 from tests.unit import window_spec
@@ -192,3 +195,24 @@ def test_causal_conv_in_two_chunks_is_the_whole(dilation, width, cut):
     head, state = run_bridge(*model(x[..., :cut]))
     tail, state = run_bridge(*model(x[..., cut:], state))
     assert_same([np.concatenate([head, tail], 2), state], list(run_reference(*model(x))))
+
+
+@pytest.mark.parametrize("constant", [True, False])
+@pytest.mark.parametrize("op_type", ["Conv", "ConvInteger"])
+def test_one_channel_that_comes_last_and_an_output_one_wide(op_type, constant):
+    """oneDNN's channels-last kernel gets this wrong."""
+    x, w = floats(2, 8, 7, 1), floats(16, 1, 2, 5, seed=1)
+    if op_type == "ConvInteger":
+        x, w = (np.abs(20 * each).astype(np.uint8) for each in (x, w))
+    nodes = [
+        make_node("Transpose", ["x"], ["t"], perm=[0, 3, 1, 2]),
+        make_node(op_type, ["t", "w"], ["y"], strides=[1, 3]),
+    ]
+    feeds, weights = ({"x": x}, {"w": w}) if constant else ({"x": x, "w": w}, {})
+    model = make_model(nodes, feeds, ["y"], weights)
+    assert_matches_onnxruntime(model, feeds)
+    assert_matches_onnxruntime(bridge.export(bridge.convert(model)), feeds)
+    fast = bridge.optimize(bridge.convert(model))
+    for _ in range(3):
+        result = fast(*map(torch.from_numpy, feeds.values()))
+        assert_same([result.numpy()], run_onnxruntime(model, feeds))

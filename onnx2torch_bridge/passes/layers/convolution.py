@@ -5,7 +5,7 @@ from typing import Any
 import onnx_ir as ir
 
 from ...ops.base import BRIDGE
-from ...ops.convolution import Conv, ConvTranspose
+from ...ops.convolution import Conv, ConvTranspose, needs_row_major
 from ...ops.windows import Window
 from ..editing import STOCK, Constant, Rewrite, input_at, rank
 from ..wrappers import build_wrapper
@@ -51,6 +51,8 @@ def _convolution(node: ir.Node) -> None:
     if transposed is None:
         if window.even_padding is None:
             x = rewrite.add("ConvPad", x, domain=BRIDGE, **_geometry(node, window))
+        if needs_row_major(window, channels[0]) and not _is_wide(node.outputs[0]):
+            x = rewrite.add("RowMajor", x, domain=BRIDGE)
         y = add_layer(x, padding=window.even_padding)
     elif exact := transposed.torch_padding():
         y = add_layer(x, padding=exact[0], output_padding=exact[1])
@@ -59,6 +61,12 @@ def _convolution(node: ir.Node) -> None:
         filling = bias if transposed.may_grow() else None
         y = rewrite.add("ConvCrop", full, filling, domain=BRIDGE, **_geometry(node, window))
     rewrite.replace(y)
+
+
+def _is_wide(value: ir.Value) -> bool:
+    # Inferred sizes can be one too large.
+    width = None if value.shape is None else value.shape[-1]
+    return isinstance(width, int) and width > 2
 
 
 def _geometry(node: ir.Node, window: Window) -> dict[str, Any]:
