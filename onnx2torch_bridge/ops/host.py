@@ -65,7 +65,8 @@ def float32(number: Any) -> Any:
     if torch.compiler.is_compiling():
         from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-        if isinstance(number, int | torch.SymInt) and guard_or_false(abs(number) <= 2**24):
+        magnitude: Any = abs(number)
+        if isinstance(number, int | torch.SymInt) and guard_or_false(magnitude <= 2**24):
             return torch.sym_float(number)
         if torch.compiler.is_dynamo_compiling():
             # This stays symbolic. torch.export has no logarithm, and pins the number instead.
