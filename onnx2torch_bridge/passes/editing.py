@@ -12,6 +12,7 @@ from ..ops import dtypes
 from ..ops.registry import CUSTOM, Convention, convention, find
 from ..reading.structure import subgraphs as subgraphs
 from ..reading.tensors import Data
+from ..reading.value_types import is_map
 
 STOCK = "torch.nn"
 """The domain of recognised layers. The operator is the class, the attributes are the
@@ -74,7 +75,7 @@ def rank(value: ir.Value | None) -> int | None:
 
 def element_type(value: ir.Value | None) -> int:
     """0 when it is not known."""
-    if value is None or value.type is None or isinstance(value.type, ir.OpaqueType):
+    if value is None or value.type is None or is_map(value.type):
         return 0
     return int(value.type.dtype or 0)
 

@@ -12,8 +12,9 @@ import onnx_ir as ir
 import torch
 
 from ..ops import dtypes
+from ..reading.protos import restore_maps
 from ..reading.tensors import to_numpy
-from ..reading.value_types import MapType, dims, value_type
+from ..reading.value_types import dims
 from .editing import Constant, element_type, graphs, is_custom, rank, walk
 from .schemas import NEWEST_OPSETS
 from .tidying import is_result
@@ -56,6 +57,7 @@ class _Skeleton:
             self.model.opset_import.add(domain=domain, version=version)
         self.model.graph.name = _MAIN
         self._write_graph(graph, self.model.graph, with_shapes=True)
+        restore_maps(self.model.graph.input[: len(graph.inputs)])
 
     def _define(self, value: ir.Value) -> str:
         self.names[value] = name = str(len(self.values))
@@ -64,11 +66,7 @@ class _Skeleton:
 
     def _declare(self, value: ir.Value, info: onnx.ValueInfoProto, with_shape: bool) -> str:
         info.name = self._define(value)
-        if isinstance(value.type, ir.OpaqueType):
-            if isinstance(kind := value_type(value.type, None), MapType):
-                info.type.map_type.key_type = kind.key.element_type
-                info.type.map_type.value_type.tensor_type.elem_type = kind.value.element_type
-        elif value.type is not None:
+        if value.type is not None:
             ir.serde.serialize_type_into(info.type, value.type)
             if with_shape and (sizes := dims(value.shape)) is not None and element_type(value):
                 ir.serde.serialize_shape_into(info.type, ir.Shape(sizes))

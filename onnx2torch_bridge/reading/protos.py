@@ -11,7 +11,7 @@ from ..errors import InvalidModelError, UnsupportedError
 from .storage import Storage
 from .structure import check_depth
 from .tensors import read_array
-from .value_types import MAP_DOMAIN
+from .value_types import MAP_DENOTATIONS, MAP_KEYS
 from .wire import refer_to
 
 LARGEST_SPARSE = 1 << 30
@@ -34,8 +34,8 @@ def make_readable(
     densifier = _Densifier(storage)
     for part in found:
         if isinstance(part, onnx.TypeProto):
-            name = f"{part.map_type.key_type},{part.map_type.value_type.tensor_type.elem_type}"
-            part.opaque_type.domain, part.opaque_type.name = MAP_DOMAIN, name
+            part.denotation = MAP_DENOTATIONS.get(part.map_type.key_type, MAP_DENOTATIONS[0])
+            part.tensor_type.elem_type = part.map_type.value_type.tensor_type.elem_type
         elif isinstance(part, onnx.GraphProto):
             for sparse in part.sparse_initializer:
                 densifier.write(sparse, part.initializer.add())
@@ -47,14 +47,14 @@ def make_readable(
     return model
 
 
-def restore_maps(model: onnx.ModelProto) -> None:
-    """Turns the opaque types that stand for maps back into maps."""
-    for value in (*model.graph.input, *model.graph.output):
+def restore_maps(values: Iterable[onnx.ValueInfoProto]) -> None:
+    """Turns the types that stand for maps back into maps."""
+    for value in values:
         kind = _innermost(value.type)
-        if kind.opaque_type.domain == MAP_DOMAIN:
-            key, element = map(int, kind.opaque_type.name.split(","))
-            kind.map_type.key_type = key
-            kind.map_type.value_type.tensor_type.elem_type = element
+        if kind.denotation in MAP_KEYS:
+            kind.map_type.value_type.tensor_type.elem_type = kind.tensor_type.elem_type
+            kind.map_type.key_type = MAP_KEYS[kind.denotation]
+            kind.ClearField("denotation")
 
 
 def _innermost(kind: onnx.TypeProto) -> onnx.TypeProto:

@@ -9,8 +9,9 @@ from ..ops.dtypes import STANDARD_FLOATS
 Dim = int | str | None
 """A fixed size, a symbol, or None when nothing is known."""
 
-MAP_DOMAIN = "onnx2torch_bridge.map"
-"""onnx-ir has no map type, so a map is read as an opaque type named "KEY,VALUE", in numbers."""
+MAP_DENOTATIONS = {int(key): f"onnx2torch_bridge: map from {key.name}" for key in ir.DataType}
+"""onnx-ir has no map type, so a map is read as a tensor of its values, marked with its key type."""
+MAP_KEYS = {denotation: key for key, denotation in MAP_DENOTATIONS.items()}
 
 
 @dataclass(frozen=True)
@@ -59,14 +60,18 @@ class MapType:
 ValueType = TensorType | SequenceType | OptionalType | MapType
 
 
+def is_map(kind: ir.TypeProtocol) -> bool:
+    return kind.denotation in MAP_KEYS
+
+
 def value_type(kind: ir.TypeProtocol | None, shape: ir.Shape | None) -> ValueType:
     if isinstance(kind, ir.SequenceType):
         return SequenceType(value_type(kind.elem_type, shape))
     if isinstance(kind, ir.OptionalType):
         return OptionalType(value_type(kind.elem_type, shape))
-    if isinstance(kind, ir.OpaqueType) and kind.domain == MAP_DOMAIN:
-        key, value = (TensorType(int(number), ()) for number in str(kind.name).split(","))
-        return MapType(key, value)
+    if kind is not None and is_map(kind):
+        key = MAP_KEYS[str(kind.denotation)]
+        return MapType(TensorType(key, ()), TensorType(int(kind.dtype or 0), ()))
     is_tensor = isinstance(kind, ir.TensorType | ir.SparseTensorType)
     return TensorType(int(kind.dtype or 0) if kind and is_tensor else 0, dims(shape))
 
@@ -88,8 +93,8 @@ def ir_value(name: str, kind: ValueType) -> ir.Value:
         value.type = value.type and wrap(value.type)
         return value
     if isinstance(kind, MapType):
-        numbers = f"{kind.key.element_type},{kind.value.element_type}"
-        return ir.Value(name=name, type=ir.OpaqueType(domain=MAP_DOMAIN, name=numbers))
+        values, mark = ir.DataType(kind.value.element_type), MAP_DENOTATIONS[kind.key.element_type]
+        return ir.Value(name=name, type=ir.TensorType(values, denotation=mark))
     return ir.Value(
         name=name,
         type=ir.TensorType(ir.DataType(kind.element_type)) if kind.element_type else None,

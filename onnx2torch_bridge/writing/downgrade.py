@@ -24,6 +24,7 @@ from ..passes.editing import (
 )
 from ..passes.opsets.upgrade import changed_defaults, moved_to_inputs
 from ..passes.schemas import attribute_defaults, attribute_types, newest_schema, schema_at
+from ..reading.value_types import is_map
 from .spelling import SPELLINGS, Inexpressible, was_fused
 
 # The opset from which an attribute may have a value.
@@ -132,7 +133,7 @@ def _allowed_types(schema: OpSchema) -> tuple[list[set[str]], ...]:
 
 
 def _type_text(kind: ir.TypeProtocol | None) -> str | None:
-    if isinstance(kind, ir.TensorType):
+    if isinstance(kind, ir.TensorType) and not is_map(kind):
         return f"tensor({kind.dtype.name.lower()})"
     if isinstance(kind, ir.SequenceType) and (inner := _type_text(kind.elem_type)):
         return f"seq({inner})"

@@ -32,7 +32,7 @@ def _split(model: ir.Model) -> tuple[onnx.ModelProto, Weights]:
             weights.append((header, tensor))
             del model.graph.initializers[name]
     proto = ir.serde.serialize_model(model)
-    restore_maps(proto)
+    restore_maps((*proto.graph.input, *proto.graph.output))
     return proto, weights
 
 
