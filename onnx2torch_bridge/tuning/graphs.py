@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from ..lowering.origin import ORIGIN
+from ..ops.convolution import row_major
 from .steps import mapped
 
 STRETCH = "stretch"
@@ -33,10 +34,10 @@ class Kernel:
     """If so, its segment is never compiled as a whole. It may compile code of its own."""
 
 
-def row_major(x: Tensor) -> Tensor:
+def channels_first(x: Tensor) -> Tensor:
     """Contiguous, on axes of size 1 too, whose strides can pass for channels-last."""
     x = x.contiguous()
-    return x.view(-1).view(x.shape) if x.ndim > 2 and x.stride(1) == 1 else x
+    return row_major(x) if x.ndim > 2 and x.stride(1) == 1 else x
 
 
 class Foreign:
@@ -47,7 +48,7 @@ class Foreign:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with torch.inference_mode(False), torch.no_grad():  # So that the copies count writes.
-            given = [row_major(arg) if isinstance(arg, Tensor) else arg for arg in args]
+            given = [channels_first(arg) if isinstance(arg, Tensor) else arg for arg in args]
         if isinstance(self.function, str):
             result = getattr(given[0], self.function)(*given[1:], **kwargs)
         else:

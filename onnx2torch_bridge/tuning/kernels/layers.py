@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from .. import onednn
-from ..graphs import Kernel, row_major
+from ..graphs import Kernel, channels_first
 from ..recording import as_one_step, is_for_compiler, is_recording, may_compile, unrecorded
 from . import winograd
 from .pointwise import Activation, may_overwrite, spreads_over
@@ -168,7 +168,9 @@ class Convolution(Layer):
     def _plain(self, x: Tensor) -> Tensor:
         window = (self.stride, self.padding, self.dilation, self.is_transposed)
         extra = self.output_padding or (0,) * len(self.kernel)
-        return torch.convolution(row_major(x), self.weight, self.bias, *window, extra, self.groups)
+        return torch.convolution(
+            channels_first(x), self.weight, self.bias, *window, extra, self.groups
+        )
 
     def _fast(self, x: Tensor, residual: Tensor | None, activate: bool) -> Tensor:
         if self.is_pointwise and residual is None and activate:

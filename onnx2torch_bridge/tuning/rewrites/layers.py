@@ -6,7 +6,7 @@ from torch import Tensor, fx, nn
 
 from ...ops.convolution import Conv, FusedConv
 from ...ops.linear_algebra import MatMul
-from ..graphs import become, calls, insert, row_major
+from ..graphs import become, calls, channels_first, insert
 from ..kernels.layers import Convolution, Linear
 from ..options import Options
 
@@ -20,7 +20,7 @@ def recognise_layers(graph: fx.Graph, options: Options) -> None:
             become(node, kernel, node.args[0])
         elif calls(node, Conv, FusedConv, *_FORWARD) and isinstance(node.args[0], fx.Node):
             # Kernels leave channels last, for which torch's own convolution is not always right.
-            node.update_arg(0, insert(node, row_major, node.args[0]))
+            node.update_arg(0, insert(node, channels_first, node.args[0]))
 
 
 def _from_stock_layer(node: Any) -> Linear | Convolution | None:

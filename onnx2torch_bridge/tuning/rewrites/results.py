@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
-from ..graphs import Kernel, insert, row_major
+from ..graphs import Kernel, channels_first, insert
 from ..steps import mapped
 from .in_place import is_fresh
 
@@ -22,7 +22,7 @@ class Release(Kernel):
         if isinstance(value, Tensor):
             if self.must_copy:
                 return value.clone(memory_format=torch.contiguous_format)
-            return row_major(value)
+            return channels_first(value)
         if isinstance(value, list):
             return [self(item) for item in value]
         return value.copy() if isinstance(value, np.ndarray) else value
