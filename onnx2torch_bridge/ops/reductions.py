@@ -7,7 +7,7 @@ from typing import ClassVar, cast
 import torch
 from torch import Tensor
 
-from .base import HostInt, HostInts, Op, op
+from .base import BRIDGE, HostInt, HostInts, Op, op
 from .precision import as_real, widened
 from .unsigned import SIGNED, from_bits, from_ordered, to_bits, to_ordered
 
@@ -41,6 +41,16 @@ def _sum(data: Tensor, axes: Axes, keep: bool) -> Tensor:
 class ReduceSum(Reduction):
     def reduce(self, data: Tensor, axes: Axes, keep: bool) -> Tensor:
         return _sum(data, axes, keep)
+
+
+@op(domain=BRIDGE)
+class ScaledSum(Reduction):
+    """ReduceSum, then Mul by a constant, with no overflow in between once the module is half."""
+
+    scale: float
+
+    def reduce(self, data: Tensor, axes: Axes, keep: bool) -> Tensor:
+        return (widened(data).sum(axes, keep) * self.scale).to(data.dtype)
 
 
 @op

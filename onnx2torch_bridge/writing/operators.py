@@ -15,7 +15,7 @@ from ..ops.base import BRIDGE, CONTEXT_KEYWORDS, Op, Placed
 from ..passes.editing import Constant, attribute, input_at, make_attribute, set_attribute
 from ..passes.schemas import attribute_types, newest_schema
 from ..reading.tensors import to_numpy
-from .emitter import Emitter
+from .emitter import Emitter, number
 from .numbers import as_tensor
 
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
@@ -93,6 +93,11 @@ def write_bridge_step(out: Emitter, step: Any, args: Sequence[Any]) -> ir.Value:
             return out.add_node("DequantizeLinear", inputs, attributes, domain=step.domain).outputs[
                 0
             ]
+        case (_, "ScaledSum"):
+            axes = [as_tensor(out, each, dtypes.INT64) for each in args[1:]]
+            attributes = {k: v for k, v in step.keywords().items() if k != "scale"}
+            total = out.add_node("ReduceSum", [x, *axes], attributes).outputs[0]
+            return out.add("Mul", total, number(step.scale, out.tensors.following(dtypes.FLOAT)))
         case (_, "FakeQuantize"):
             return _quantize_and_back(out, step, args)
     return x  # type: ignore[no-any-return]  # ToHost, RowMajor

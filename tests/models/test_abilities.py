@@ -120,9 +120,7 @@ def test_ability(title, name):
 
 @models(slow=["super-resolution-10"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64], ids=str)
-def test_casts(dtype, name, request):
-    if (name, dtype) == ("magika", torch.float16):
-        request.applymarker(pytest.mark.xfail(reason="A sum of squares in the model is 115,065."))
+def test_casts(dtype, name):
     distance = abilities.casts(dtype, subject(name))
     # Rounding adds up over a deep model, and moves a quantised value by a whole step.
     limit = 0.1 if "int8" in name else 50 * max(torch.finfo(dtype).eps, 1e-6)
