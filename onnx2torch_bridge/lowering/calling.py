@@ -87,7 +87,7 @@ def _checked_tensor(name: str, expected: TensorType, value: Any) -> Any:
             raise _mismatch(name, expected, value)
         dtype = dtypes.torch_dtype(expected.element_type)
         if value.dtype != dtype:
-            if not _is_same_kind(value.dtype, dtype):
+            if not is_same_kind(value.dtype, dtype):
                 raise _mismatch(name, expected, value)
             if not dtype.is_floating_point and dtype.itemsize > value.dtype.itemsize:
                 value = value.to(dtype)  # Arithmetic in the narrower type could wrap.
@@ -96,7 +96,7 @@ def _checked_tensor(name: str, expected: TensorType, value: Any) -> Any:
     return value
 
 
-def _is_same_kind(given: torch.dtype, declared: torch.dtype) -> bool:
+def is_same_kind(given: torch.dtype, declared: torch.dtype) -> bool:
     """Floats of any width pass, since the module may have been cast; integers if none is lost."""
     if given.is_floating_point or declared.is_floating_point:
         return given.is_floating_point == declared.is_floating_point and declared.itemsize > 1

@@ -104,7 +104,7 @@ class ConvertedModule(Subgraph):
         probes = {fn(torch.empty(0, dtype=dtype)).dtype for dtype in (torch.float32, torch.float64)}
         if len(probes) == 1:
             self._cast_to = dtypes.ELEMENT_TYPES[probes.pop()]
-            fn = _sparing(self, functools.partial(_cast_carefully, fn))
+            fn = sparing(self, functools.partial(cast_carefully, fn))
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         return self
 
@@ -112,7 +112,7 @@ class ConvertedModule(Subgraph):
         return _guarded(generated, self._inputs())
 
 
-def _sparing(model: nn.Module, cast: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+def sparing(model: nn.Module, cast: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
     """A BatchNorm whose variances exceed float16 stays float32, as in mixed precision."""
     largest = torch.finfo(torch.float16).max
     spared: list[object] = []
@@ -125,7 +125,7 @@ def _sparing(model: nn.Module, cast: Callable[[Tensor], Tensor]) -> Callable[[Te
     return lambda x: x.to(cast(x).device, torch.float32) if id(x) in by_id else cast(x)
 
 
-def _cast_carefully(cast: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+def cast_carefully(cast: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
     result = cast(tensor)
     if not tensor.is_floating_point() or result.dtype == tensor.dtype:
         return result

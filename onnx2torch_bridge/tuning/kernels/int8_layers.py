@@ -15,7 +15,7 @@ from .. import quantized_operators as operators
 from ..graphs import Kernel
 from ..onednn import NO_POST_OP, Geometry, PostOp
 from ..recording import as_one_step
-from .layers import _channels_last
+from .layers import channels_last_of
 from .levels import ROUNDER, Grid, lowest_bytes
 from .pointwise import Activation, may_overwrite
 
@@ -145,7 +145,7 @@ class Int8Convolution(StaticLayer):
             margins = [*window.margins(sizes), (0, 0)]
             x = pad_constant(x.movedim(1, -1), margins, self.zero).movedim(-1, 1)
             padding = (0,) * window.rank
-        y = self._convolve(_channels_last(x), padding)
+        y = self._convolve(channels_last_of(x), padding)
         return y if window.rank == 2 else y.squeeze(2)
 
     def _convolve(self, image: Tensor, padding: tuple[int, ...]) -> Tensor:

@@ -175,7 +175,7 @@ class Convolution(Layer):
     def _fast(self, x: Tensor, residual: Tensor | None, activate: bool) -> Tensor:
         if self.is_pointwise and residual is None and activate:
             return self.multiply(x.movedim(1, -1), self.weight.flatten(1), None).movedim(-1, 1)
-        image = _channels_last(x)
+        image = channels_last_of(x)
         packed = self.packed.for_convolution(
             self._image_weight, self.geometry, image.shape, is_recording()
         )
@@ -187,7 +187,7 @@ class Convolution(Layer):
             return y if residual is None else self.finish(y, residual)
         relu = self.post_op[0] == "relu"
         in_place = self.owns_residual and may_overwrite(residual)
-        y = onednn.convolve_add(*layer, _channels_last(residual), relu=relu, in_place=in_place)
+        y = onednn.convolve_add(*layer, channels_last_of(residual), relu=relu, in_place=in_place)
         y = y if x.ndim == 4 else y.squeeze(2)
         return y if relu else self.finish(y, None)
 
@@ -199,7 +199,7 @@ def _lengthened(x: Tensor) -> Tensor:
     return F.pad(x.mT, (0, 0, 0, extra)).mT if extra else x
 
 
-def _channels_last(x: Tensor) -> Tensor:
+def channels_last_of(x: Tensor) -> Tensor:
     """As an image. Axes of size 1 get their strides too, as torch reads the layout from those."""
     image = x if x.ndim == 4 else x.unsqueeze(2)
     image = image.contiguous(memory_format=torch.channels_last)

@@ -13,7 +13,7 @@ from ..graphs import Kernel
 from ..onednn import Geometry
 from ..recording import unrecorded
 from ..segment import SHAPES
-from .layers import _channels_last
+from .layers import channels_last_of
 
 ROUNDER = 1.5 * 2**23
 """Adding it rounds a small float32, and leaves the whole number in the lowest bits."""
@@ -106,7 +106,7 @@ class AddLevels(Kernel):
     def __call__(self, a: Tensor, b: Tensor) -> Tensor:
         is_image = a.shape == b.shape and a.ndim == 4 and a.stride(1) == 1
         if is_image and a.numel() >= _LEAST_FOR_ONEDNN and operators.supports(a):
-            return self._by_convolution(_channels_last(a), _channels_last(b))
+            return self._by_convolution(channels_last_of(a), channels_last_of(b))
         steps = a.float().mul_(self._ratios[0]).add_(self._shift)
         return self.result.rounded(torch.add(steps, b.float(), alpha=self._ratios[1]))
 
@@ -138,4 +138,4 @@ class MaxPoolLevels(Kernel):
         if not (fits and operators.supports(x) and min(window.output_sizes(x.shape[2:])) > 0):
             return pool.forward(x)  # type: ignore[return-value]
         padding = pool.torch_padding or ()
-        return operators.max_pool(_channels_last(x), window.kernel, window.strides, padding)
+        return operators.max_pool(channels_last_of(x), window.kernel, window.strides, padding)

@@ -12,8 +12,8 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from ...errors import InputError
-from ...lowering.calling import _is_same_kind
-from ...lowering.module import _cast_carefully, _sparing
+from ...lowering.calling import is_same_kind
+from ...lowering.module import cast_carefully, sparing
 from ...reading.signature import fits
 
 
@@ -21,7 +21,7 @@ class CarefulModule(nn.Module):
     """Under `half()` and the like, mask constants stay finite and float8 weights stay float8."""
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        fn = _sparing(self, partial(_cast_carefully, fn))
+        fn = sparing(self, partial(cast_carefully, fn))
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         return self
 
@@ -43,7 +43,7 @@ def checked(
     """Refuses an input of another kind, rank or fixed size. Narrow integers are widened."""
     if not isinstance(value, Tensor):
         raise InputError(f"Input {name} must be a tensor, but is a {type(value).__name__}.")
-    if value.dtype != dtype and not _is_same_kind(value.dtype, dtype):
+    if value.dtype != dtype and not is_same_kind(value.dtype, dtype):
         raise InputError(f"Input {name} must be {dtype}, but is {value.dtype}.")
     checked_shape(value, name, shape)
     could_wrap = not dtype.is_floating_point and dtype.itemsize > value.dtype.itemsize
