@@ -158,5 +158,5 @@ def test_made_up_inputs_that_the_model_cannot_take():
 def test_check_without_onnxruntime_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     assert bridge.export(dense()).graph.node
-    with pytest.raises(bridge.BridgeError, match=r"pip install 'onnx2torch-bridge\[verify\]'"):
+    with pytest.raises(bridge.BridgeError, match="pip install onnxruntime"):
         bridge.export(dense(), check=True)
