@@ -4,6 +4,7 @@ import gc
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import cache
 
 import torch
 
@@ -46,6 +47,7 @@ def convert(
         base_dir: The folder of the external data. A model given in memory reads none without it.
     """
     target = usable_device(device)
+    _let_glibc_keep_memory()
     with converting():
         model = read_model(source, base_dir=base_dir, mmap=mmap)
         declared = expose(model, _names("inputs", inputs), _names("outputs", outputs))
@@ -71,6 +73,15 @@ def usable_device(device: torch.device | str | None) -> torch.device:
         reason = str(error).partition("\n")[0].partition(". ")[0]
         raise UnsupportedError(f"The device {str(device)!r} is not available: {reason}.") from error
     return target
+
+
+@cache
+def _let_glibc_keep_memory() -> None:
+    """glibc reuses blocks up to the size of the largest that was ever freed, to at most 32 MB.
+
+    Larger ones go back to the system, and each call then pays for their page faults again.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
 
 
 @contextmanager

@@ -45,10 +45,21 @@ def row_major(x: Tensor) -> Tensor:
 
 @op(domain=BRIDGE)
 class RowMajor(Op):
-    """Keeps a stock convolution of one channel away from a faulty kernel."""
+    """Restores torch's usual strides, for a result or for a convolution that `needs_row_major`."""
 
     def forward(self, x: Tensor) -> Tensor:
         return row_major(x)
+
+
+@op(domain=BRIDGE)
+class ChannelsLast(Op):
+    """The same images, in the layout that is quickest for inference on the CPU."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Training gains nothing, and a compiler chooses layouts itself.
+        if torch.is_grad_enabled() or torch.compiler.is_compiling() or not x.is_cpu or x.ndim != 4:
+            return x
+        return row_major(x.movedim(1, 3)).movedim(3, 1)
 
 
 @op

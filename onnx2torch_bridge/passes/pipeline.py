@@ -18,6 +18,7 @@ from .inference import infer_types
 from .inlining import inline_functions
 from .interface import corrected_signature, declared_signature, keep_weights_out_of_inputs
 from .layers.recognition import recognise_layers
+from .layout import put_channels_last
 from .opsets.upgrade import upgrade_opsets
 from .support import check_support
 from .tidying import pin_outputs, remove_identities, remove_unused_nodes, remove_unused_outputs
@@ -75,4 +76,5 @@ def prepare(
     remove_unused_nodes(graph)
     recognise_layers(graph)
     remove_unused_nodes(graph)
+    put_channels_last(graph)
     return signature

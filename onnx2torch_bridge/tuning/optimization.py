@@ -31,7 +31,6 @@ def optimize(
             type. Inputs and outputs keep their declared types.
     """
     _check(model, dtype)
-    _let_glibc_keep_memory()
     options = Options(compile, None if dtype == torch.float32 else dtype)
 
     def rewritten(graph: fx.Graph) -> fx.Graph:
@@ -44,14 +43,6 @@ def optimize(
         graph = rewritten(flattener.flatten(model))
         release_results(graph)
         return OptimizedModule(model, Program(graph, options))
-
-
-def _let_glibc_keep_memory() -> None:
-    """glibc reuses blocks up to the size of the largest that was ever freed, to at most 32 MB.
-
-    Larger ones go back to the system, and each call then pays for their page faults again.
-    """
-    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
 
 
 def _check(model: Any, dtype: Any) -> None:

@@ -100,7 +100,7 @@ def write_bridge_step(out: Emitter, step: Any, args: Sequence[Any]) -> ir.Value:
             return out.add("Mul", total, number(step.scale, out.tensors.following(dtypes.FLOAT)))
         case (_, "FakeQuantize"):
             return _quantize_and_back(out, step, args)
-    return x  # type: ignore[no-any-return]  # ToHost, RowMajor
+    return x  # type: ignore[no-any-return]  # ToHost, and changes of layout
 
 
 def _quantize_and_back(out: Emitter, step: Any, args: Sequence[Any]) -> ir.Value:

@@ -17,6 +17,7 @@ from .dynamic_int8 import fuse_dynamic_products
 from .epilogues import fuse_epilogues
 from .in_place import work_in_place
 from .layers import recognise_layers
+from .layouts import drop_layout_steps
 from .levels import keep_levels
 from .precision import lower_precision
 from .projections import merge_projections
@@ -25,6 +26,7 @@ from .static_int8 import recognise_static_layers
 from .tables import gather_before_dequantizing
 
 REWRITES: tuple[Callable[[fx.Graph, Options], None], ...] = (
+    drop_layout_steps,
     gather_before_dequantizing,
     recognise_static_layers,
     fold_constants,

@@ -1,0 +1,38 @@
+"""Lays images out with their channels last, which the CPU's convolutions take without a copy.
+
+torch keeps that layout from one operator to the next, so one step at the start is enough.
+"""
+
+import onnx_ir as ir
+
+from ..ops.base import BRIDGE
+from .editing import STOCK, Rewrite, attribute, is_custom, is_op, rank, set_input, walk
+from .tidying import is_result
+
+_FEWEST_CONVOLUTIONS = 4
+
+
+def put_channels_last(graph: ir.Graph) -> None:
+    convolutions = {node for node in graph if is_op(node, "Conv2d", domain=STOCK)}
+    if len(convolutions) < _FEWEST_CONVOLUTIONS or not all(map(_takes_any_layout, walk(graph))):
+        return
+    laid_out: set[ir.Value] = set()
+    for node in list(graph):
+        x = node.inputs[0] if node.inputs else None
+        if not laid_out.isdisjoint(node.inputs):
+            laid_out.update(node.outputs)
+            if is_result(node) and (rank(x) or 0) > 2:  # Callers expect to be able to view() it.
+                set_input(node, 0, Rewrite(node).add("RowMajor", x, domain=BRIDGE))
+        elif node in convolutions and x and not is_op(x.producer(), "RowMajor", domain=BRIDGE):
+            set_input(node, 0, Rewrite(node).add("ChannelsLast", x, domain=BRIDGE))
+            laid_out.update(node.outputs)
+
+
+def _takes_any_layout(node: ir.Node) -> bool:
+    if is_op(node, "Conv2d", domain=STOCK):
+        # oneDNN can crash on a window that lies wholly in the padding.
+        sizes = attribute(node, "kernel_size"), attribute(node, "dilation")
+        windows = zip(*sizes, attribute(node, "padding", (0, 0)), strict=True)
+        return all(padding <= (size - 1) * gap for size, gap, padding in windows)
+    # With channels last, torch's GroupNorm sums squares, and loses digits.
+    return not (is_custom(node) or node.op_type.startswith("GroupNorm"))
