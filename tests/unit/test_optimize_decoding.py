@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
+import torch
 from onnx.helper import make_node
 
 import onnx2torch_bridge as bridge
@@ -201,3 +202,12 @@ def test_cache_of_fixed_size_is_one_shape():
     for feeds in steps:
         assert_same(run(fast, feeds), run(plain, feeds))
     assert len(segments(fast)[-1].shortcuts) == 1
+
+
+def test_what_fills_the_cache_stays_float32():
+    size = 2**17 // (8 * WIDTH)
+    nodes = [make_node("MatMul", ["x", "in"], ["q"]), attention(["q", "", ""])]
+    weights = tables() | {"in": floats(size, 8 * WIDTH) / size**0.5}
+    feeds = {"x": floats(1, 1, size)} | cache([6], 5, 6)
+    plain = bridge.convert(make_model(nodes, feeds, ["y", "k", "v"], weights))
+    assert_same(run(bridge.optimize(plain, dtype=torch.bfloat16), feeds), run(plain, feeds))

@@ -14,9 +14,11 @@ from torch import Tensor, fx
 
 from ...ops import pooling, shapes
 from ...ops.elementwise import Add, Mul
+from ...ops.group_query_attention import GroupQueryAttention
 from ...ops.resize import Resize
 from ..graphs import STRETCH, Kernel, calls, insert, is_size_query, nodes_calling
 from ..kernels.attention import StagedAttention
+from ..kernels.decoding import AttendToCache
 from ..kernels.layers import Convolution, Linear
 from ..kernels.pointwise import Activation
 from ..kernels.recurrent import PackedLSTM
@@ -43,7 +45,7 @@ class Retype(Kernel):
 def lower_precision(graph: fx.Graph, options: Options) -> None:
     if options.dtype is None:
         return
-    exact = _deciding_shapes(graph)
+    exact = _needing_float32(graph)
     chosen = _sturdy_layers(graph) - exact
     narrow: set[fx.Node] = set()
     casts: dict[tuple[Any, ...], fx.Node] = {}
@@ -118,10 +120,14 @@ def _stays_narrow(node: Any, is_narrow: Any) -> bool:
     return False
 
 
-def _deciding_shapes(graph: fx.Graph) -> set[fx.Node]:
-    """What a size or a branch depends on. Rounding there would change more than last digits."""
+def _needing_float32(graph: fx.Graph) -> set[fx.Node]:
+    """What a size, a branch or a decoder's cache depends on.
+
+    Rounding there would change more than last digits: a cache carries it into every later token.
+    """
     found: set[fx.Node] = set()
     for node in reversed(graph.nodes):
-        if node in found or getattr(node.target, "reads_data", False):
+        fills_cache = calls(node, AttendToCache, GroupQueryAttention)
+        if node in found or fills_cache or getattr(node.target, "reads_data", False):
             found.update(() if is_size_query(node) else node.all_input_nodes)
     return found
