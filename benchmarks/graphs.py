@@ -60,7 +60,7 @@ def chain(file: Path, count: int) -> Question:
 
 def loop(file: Path, trips: int) -> Question:
     """Counts a row upwards, and keeps every step as a scan output."""
-    width = 1024
+    width = 16384  # The outputs must dwarf the freed memory that the process can reuse.
     carried = [helper.make_tensor_value_info(name, TensorProto.BOOL, []) for name in ("go", "on")]
     trip = helper.make_tensor_value_info("trip", TensorProto.INT64, [])
     body = helper.make_graph(
