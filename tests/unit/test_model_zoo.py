@@ -29,8 +29,9 @@ def archive(tmp_path):
 
 
 @pytest.fixture
-def hub(tmp_path, archive):
+def hub(tmp_path, archive, monkeypatch):
     """A local server that answers as the hub does, with `content`, or else with `status`."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_HEAD(self):
