@@ -13,7 +13,7 @@ from .conversion import convert
 from .errors import InputError, UnsupportedError
 from .lowering.module import ConvertedModule
 from .ops import dtypes
-from .passes.schemas import NEWEST_OPSETS
+from .passes.schemas import NEWEST_OPSETS, newest_usable_opset
 from .reading.arrays import run_on_arrays
 from .reading.sources import Source
 
@@ -66,7 +66,7 @@ class BridgeBackend(Backend):
             [onnx.helper.make_value_info(name, _type_of(value)) for name, value in inputs.items()],
             [onnx.ValueInfoProto(name=name) for name in node.output if name],
         )
-        newest = min(NEWEST_OPSETS[""], onnx.defs.onnx_opset_version())
+        newest = newest_usable_opset()
         opsets = {node.domain: 1, **NEWEST_OPSETS, "": newest}
         opsets[node.domain] = kwargs.get("opset_version", opsets[node.domain])
         imports = [onnx.helper.make_opsetid(*entry) for entry in opsets.items()]

@@ -15,8 +15,8 @@ from ..passes.pipeline import expose, prepare
 from ..reading.signature import Signature
 from ..reading.sources import read_model
 from ..reading.value_types import TensorType
-from ..validation.drafts import check_target, drafting
 from ..validation.samples import Dims, guessed_shapes
+from ..writing.drafts import check_target, drafting
 from .loading import files_of, keep_off
 from .outline import Box, folded, outline
 

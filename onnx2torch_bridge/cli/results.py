@@ -9,8 +9,8 @@ import numpy as np
 
 from ..errors import ExportError, InputError
 from ..validation.data_sets import encode
-from ..validation.drafts import check_target, drafting
 from ..validation.text import finite_or_none, type_text
+from ..writing.drafts import check_target, drafting
 
 HEADINGS = ("Output", "Type", "Min", "Mean", "Max", "Values")
 _SHOWN = 3

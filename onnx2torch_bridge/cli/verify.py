@@ -54,7 +54,7 @@ def verify(
     """Compare a model with its test data sets, or with onnxruntime."""
     with showing_progress() as progress:
         from ..validation import verification
-        from ..validation.drafts import check_target
+        from ..writing.drafts import check_target
         from .loading import given_inputs
 
         if save_node is not None:

@@ -50,7 +50,8 @@ class Weights:
         for name, constant in constants.items():
             # Statistics change in place while training, so no two layers share them.
             is_statistic = name.startswith("running_")
-            setattr(layer, name, self._own(constant) if is_statistic else self.stored(constant))
+            tensor = self._own(constant).clone() if is_statistic else self.stored(constant)
+            setattr(layer, name, tensor)
         if "running_mean" in constants:
             layer.num_batches_tracked = torch.tensor(0, device=self.device)
         return layer

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from . import dtypes
 from .base import MICROSOFT, Fixed, Op, check_choice, op
+from .indexing import take
 from .packing import split_bytes
 from .precision import widened
 from .quantization import dequantize, spread
@@ -114,29 +115,23 @@ class GatherBlockQuantized(Op):
         size, flat = data.shape[axis], indices.reshape(-1)
         is_valid = (flat >= -size) & (flat < size)
         taken = flat.remainder(size)
-        codes = _take(data, axis, taken)
+        codes = take(data, axis, taken)
         if is_bytes:
             codes = split_bytes(codes, self.bits)
         block_size = self.block_size or data.shape[block_axis]
         if axis == block_axis:
             taken = taken // block_size
-        scale = widened(scales if scales.shape[axis] == 1 else _take(scales, axis, taken))
+        scale = widened(scales if scales.shape[axis] == 1 else take(scales, axis, taken))
         if zero_points is None:
             zeros = torch.full_like(scale, 1 << (self.bits - 1) if is_bytes else 0)
         else:
-            zeros = _take(zero_points, axis, taken)
+            zeros = take(zero_points, axis, taken)
             if is_bytes:
                 zeros = split_bytes(zeros, self.bits)[..., : scales.shape[-1]]
         if axis != block_axis:
             scale, zeros = (spread(each, codes, block_axis, block_size) for each in (scale, zeros))
         y = torch.where(spread(is_valid, codes, axis), dequantize(codes, scale, zeros), 0)
         return y.to(scales.dtype).reshape(y.shape[:axis] + indices.shape + y.shape[axis + 1 :])
-
-
-def _take(data: Tensor, axis: int, indices: Tensor) -> Tensor:
-    if data.itemsize == 1:  # index_select lacks kernels for some float8 types.
-        return data.view(torch.uint8).index_select(axis, indices).view(data.dtype)
-    return data.index_select(axis, indices)
 
 
 def _check_block_size(block_size: int) -> None:

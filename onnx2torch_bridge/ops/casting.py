@@ -4,14 +4,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from . import dtypes
 from .base import Op, Placed, check_choice, op
 from .number_formats import BITS, NARROW, to_dtype, to_narrow, wrap
-
-Strings = NDArray[np.object_]
+from .tables import Strings
 
 _ROUND_MODES = ("up", "down", "nearest")
 

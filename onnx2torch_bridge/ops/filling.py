@@ -10,9 +10,10 @@ from . import dtypes
 from .base import Fixed, HostFloat, HostInt, HostInts, Op, Placed, check_choice, op
 from .elements import ORDINARY, by_proxy
 from .host import float32
-from .indexing import along, diagonal_numbers, wrap_negative
+from .indexing import diagonal_numbers, wrap_negative
 from .precision import saturated
 from .shapes import positive_axis
+from .windows import along
 
 
 @op

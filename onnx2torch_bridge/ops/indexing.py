@@ -9,16 +9,12 @@ from torch import Tensor
 from .base import BRIDGE, Index, Op, check_choice, op
 from .elements import ORDINARY, by_proxy
 from .shapes import positive_axis
+from .windows import along
 
 
 def wrap_negative(indices: Tensor, size: int) -> Tensor:
     """An index that is out of range stays so, for the kernel to refuse."""
     return indices.where(indices >= 0, indices + size)
-
-
-def along(values: Tensor, axis: int, rank: int) -> Tensor:
-    """Lays a vector along one axis, to broadcast over the others."""
-    return values.reshape(values.shape[0], *(1,) * (rank - 1 - axis))
 
 
 def take(data: Tensor, axis: int, indices: Tensor) -> Any:

@@ -1,4 +1,4 @@
-"""Pooling, over windows or over whole images, and its inverse."""
+"""Pooling, over windows or over whole images."""
 
 from collections.abc import Callable
 from math import inf, prod

@@ -31,6 +31,8 @@ def to_levels(
 ) -> Tensor:
     """Rounds a value that is already divided by its scale, shifts it, and saturates it."""
     steps = widened(steps.detach())
+    if element_type == dtypes.INT32:  # Its largest value is no float32.
+        steps = steps.double()
     if element_type in SMALL_FLOATS:
         shifted = steps if zero_point is None else steps + zero_point.float()
         return to_narrow(shifted, element_type, saturate)

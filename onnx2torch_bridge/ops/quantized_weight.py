@@ -5,7 +5,6 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from . import dtypes
 from .base import BRIDGE, Fixed, op
 from .precision import widened
 from .quantization import DequantizeLinear, spread, to_levels
@@ -29,8 +28,6 @@ class QuantizedWeight(DequantizeLinear):
         steps = torch.where(scale == 0, 0, widened(x.detach()) / scale)
         if zero_point is not None:
             zero_point = spread(zero_point.float(), x, self.axis, self.block_size)
-        if self.element_type == dtypes.INT32:  # Its largest value is no float32.
-            steps = steps.double()
         return to_levels(steps, zero_point, self.element_type)
 
     def forward(self, x: Tensor, x_scale: Fixed, x_zero_point: Fixed | None = None) -> Tensor:

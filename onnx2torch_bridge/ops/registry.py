@@ -36,10 +36,15 @@ def register_op(op_type: str, *, domain: str = "") -> Callable[[ModuleClass], Mo
     return register
 
 
+def import_families(file: str, package: str | None) -> None:
+    """Imports every module beside `file`, so that each registers what it holds."""
+    for family in pkgutil.iter_modules([str(Path(file).parent)]):
+        import_module(f".{family.name}", package)
+
+
 @cache
 def built_in() -> dict[tuple[str, str], type[Op]]:
-    for family in pkgutil.iter_modules([str(Path(__file__).parent)]):
-        import_module(f".{family.name}", __package__)
+    import_families(__file__, __package__)
     return BUILT_IN
 
 

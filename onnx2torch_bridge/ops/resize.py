@@ -13,6 +13,7 @@ from .base import HostFloats, HostInts, Op, check_choice, op
 from .host import float32
 from .interpolation import cubic_weight, narrowed, working_dtype
 from .unsigned import from_bits, to_bits
+from .windows import along
 
 _CENTRED = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
 _CROP = "tf_crop_and_resize"
@@ -209,7 +210,7 @@ class Resize(Op):
             else:
                 y = self._blend(y, axis, scale, positions)
             if self.coordinate_transformation_mode == _CROP:
-                beyond = _along((positions < 0) | (positions > axis.old - 1), axis, X.ndim)
+                beyond = along((positions < 0) | (positions > axis.old - 1), axis.dim, X.ndim)
                 outside = beyond if outside is None else outside | beyond
         if picks:
             y = from_bits(y, X.dtype)
@@ -287,11 +288,9 @@ class Resize(Op):
         if excludes or self.antialias:
             total = weights.sum(0)
             weights = weights / torch.where(total == 0, 1, total)
-        y = x.index_select(axis.dim, inside[0]) * _along(weights[0], axis, x.ndim)
+        y = x.index_select(axis.dim, inside[0]) * along(weights[0], axis.dim, x.ndim)
         for tap in range(1, 2 * reach):
-            y = y.addcmul(x.index_select(axis.dim, inside[tap]), _along(weights[tap], axis, x.ndim))
+            y = y.addcmul(
+                x.index_select(axis.dim, inside[tap]), along(weights[tap], axis.dim, x.ndim)
+            )
         return y
-
-
-def _along(vector: Tensor, axis: _Axis, rank: int) -> Tensor:
-    return vector.view(-1, *[1] * (rank - 1 - axis.dim))

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from .base import Op, check_choice, op
 from .elements import ORDINARY, by_proxy
-from .indexing import along, wrap_negative
+from .indexing import wrap_negative
 from .shapes import positive_axis
 from .unsigned import SIGNED, from_ordered, to_ordered
+from .windows import along
 
 _REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
 _ON_BOOLS = {"add": "max", "mul": "min", "max": "max", "min": "min"}

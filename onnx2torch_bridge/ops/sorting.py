@@ -8,8 +8,9 @@ from torch import Tensor
 
 from .base import HostInt, Op, first, op
 from .elements import ORDINARY, by_proxy, sort_keys
-from .indexing import along, take
+from .indexing import take
 from .shapes import positive_axis
+from .windows import along
 
 
 @op

@@ -16,21 +16,21 @@ from .editing import Constant, Rewrite, attribute, is_op, literal, set_input, wa
 BATCH = "batch"
 
 
-def baked_batch_size(signature: Signature) -> int:
-    """The first size of the first input that has one; 1 if that is not fixed."""
+def _leading_size(signature: Signature) -> Dim:
     for kind in signature.inputs.values():
         if isinstance(kind, TensorType) and kind.shape:
-            return kind.shape[0] if isinstance(kind.shape[0], int) and kind.shape[0] else 1
+            return kind.shape[0]
     raise UnsupportedError("dynamic_batch needs an input whose first axis is the batch.")
 
 
+def baked_batch_size(signature: Signature) -> int:
+    """The first size of the first input that has one; 1 if that is not fixed."""
+    size = _leading_size(signature)
+    return size if isinstance(size, int) and size else 1
+
+
 def free_batch(graph: ir.Graph, declared: Signature) -> Signature:
-    baked = baked_batch_size(declared)
-    leading = next(
-        kind.shape[0]
-        for kind in declared.inputs.values()
-        if isinstance(kind, TensorType) and kind.shape
-    )
+    baked, leading = baked_batch_size(declared), _leading_size(declared)
     inputs = {name: _freed(kind, leading) for name, kind in declared.inputs.items()}
     batched = []
     for value, kind in zip(graph.inputs, inputs.values(), strict=True):

@@ -16,7 +16,7 @@ from ..reading.protos import restore_maps
 from ..reading.tensors import to_numpy
 from ..reading.value_types import dims
 from .editing import Constant, element_type, graphs, is_custom, rank, walk
-from .schemas import NEWEST_OPSETS
+from .schemas import NEWEST_OPSETS, newest_usable_opset
 from .tidying import is_result
 
 _LARGEST_SHAPE_INPUT = 64
@@ -52,7 +52,7 @@ class _Skeleton:
         self.values: list[ir.Value] = []
         self.names: dict[ir.Value, str] = {}
         self.model = onnx.ModelProto(ir_version=onnx.IR_VERSION)
-        opsets = {**NEWEST_OPSETS, "": min(NEWEST_OPSETS[""], onnx.defs.onnx_opset_version())}
+        opsets = {**NEWEST_OPSETS, "": newest_usable_opset()}
         for domain, version in {**opsets, _OPAQUE_DOMAIN: 1}.items():
             self.model.opset_import.add(domain=domain, version=version)
         self.model.graph.name = _MAIN

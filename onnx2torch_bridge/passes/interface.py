@@ -30,11 +30,11 @@ def corrected_signature(declared: Signature, graph: ir.Graph) -> Signature:
     """Call this once types are inferred."""
     inferred = dict(zip(declared.output_names, graph.outputs, strict=True))
     outputs = {name: _merge(kind, inferred[name]) for name, kind in declared.outputs.items()}
-    proven = {}
+    proven: dict[str, tuple[Dim, ...] | None] = {}
     for name, kind in outputs.items():
         if isinstance(kind, TensorType) and kind.shape is not None:
             proven[name] = dims(inferred[name].shape) or (None,) * len(kind.shape)
-    return replace(declared, outputs=outputs, proven={**proven})
+    return replace(declared, outputs=outputs, proven=proven)
 
 
 def _merge(declared: ValueType, value: ir.Value) -> ValueType:

@@ -13,6 +13,10 @@ REQUIRED = OpSchema.FormalParameterOption.Single
 OPTIONAL = OpSchema.FormalParameterOption.Optional
 
 
+def newest_usable_opset() -> int:
+    return min(NEWEST_OPSETS[""], onnx.defs.onnx_opset_version())
+
+
 @lru_cache(maxsize=4096)
 def schema_at(domain: str, op_type: str, opset: int) -> OpSchema | None:
     if domain not in NEWEST_OPSETS or not 0 < opset <= NEWEST_OPSETS[domain]:

@@ -3,7 +3,6 @@
 import copy
 import operator
 from collections.abc import Callable
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from ..errors import InputError
+from ..lowering.hooks import has_forward_hooks
 from ..lowering.module import Subgraph
 from ..lowering.origin import ELEMENT_TYPE, ORIGIN
 from ..lowering.scope import Scope
@@ -119,12 +119,12 @@ class Flattener:
 
 
 def _member(module: nn.Module, node: fx.Node) -> Any:
-    return reduce(getattr, str(node.target).split("."), module)
+    return operator.attrgetter(str(node.target))(module)
 
 
 def _is_understood(module: nn.Module) -> bool:
     """Whether it is sure to compute what its class says. Subgraphs answer for their own nodes."""
-    if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
+    if has_forward_hooks(module):
         return False
     if isinstance(module, Subgraph):
         return True

@@ -11,8 +11,8 @@ from onnx import helper
 
 from ..errors import InputError, node_label, printable
 from ..reading.value_types import TensorType
+from ..writing.drafts import drafting
 from .data_sets import write_data_set
-from .drafts import drafting
 from .text import error_text, finite_or_none, type_text
 
 _SPREAD = 10

@@ -79,7 +79,7 @@ class Pieces:
         self.empty.functions.extend(map(ir.serde.serialize_function, model.functions.values()))
         declared = onnx.ModelProto()
         declared.graph.input.extend(map(ir.serde.serialize_value, model.graph.inputs))
-        restore_maps((*declared.graph.input, *declared.graph.output))
+        restore_maps(declared.graph.input)
         self.types = {value.name: value.type for value in declared.graph.input}
         """Of the values so far. The caller adds those that the reference finds."""
 

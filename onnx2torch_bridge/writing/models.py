@@ -7,13 +7,14 @@ import onnx_ir as ir
 from torch import nn
 
 from ..errors import ExportError
+from ..lowering.hooks import has_forward_hooks
 from ..lowering.module import ConvertedModule
 from ..lowering.origin import INPUT, ModelInfo
 from ..ops.base import BRIDGE
 from ..passes.editing import Constant, Rewrite, graphs, label, remove, subgraphs, walk
 from ..passes.inference import infer_types
 from ..passes.interface import corrected_signature
-from ..passes.schemas import NEWEST_OPSETS
+from ..passes.schemas import NEWEST_OPSETS, newest_usable_opset
 from ..passes.tidying import is_result, remove_unused_nodes
 from ..reading.signature import Signature
 from ..reading.value_types import TensorType, ir_value
@@ -31,7 +32,7 @@ _FIRST_IR_WITHOUT_WEIGHTS_AS_INPUTS = 4
 def write_model(module: ConvertedModule, opset: int | None) -> ir.Model:
     """The model's weights are views of the module's, until it is serialised."""
     own = max(module.onnx_info.opsets.get("", 0), OLDEST_OPSET)
-    newest = min(NEWEST_OPSETS[""], onnx.defs.onnx_opset_version())
+    newest = newest_usable_opset()
     target = own if opset is None else opset
     if not OLDEST_OPSET <= target <= newest:
         raise ExportError(f"opset is {target}, but must be from {OLDEST_OPSET} to {newest}.")
@@ -51,7 +52,7 @@ def write_model(module: ConvertedModule, opset: int | None) -> ir.Model:
 
 def _refuse_hooks(module: nn.Module) -> None:
     for name, each in module.named_modules():
-        if each._forward_hooks or each._forward_pre_hooks or "forward" in vars(each):
+        if has_forward_hooks(each):
             raise NeedsTracing(f"{name or 'the module'!r} has a hook, which may change its result")
 
 

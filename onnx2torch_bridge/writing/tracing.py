@@ -17,6 +17,7 @@ from torch import Tensor, fx, nn
 from torch.utils import _pytree as pytree
 
 from ..errors import ExportError, brief
+from ..lowering.hooks import has_forward_hooks
 
 DynamicAxes = Mapping[str, Mapping[int, str]]
 
@@ -70,7 +71,7 @@ def trace_model(
     for name, tensor in inputs.items():
         if free := _free_axes(name, axes, tensor.ndim):
             shapes[tensor] = dict.fromkeys(free, torch.export.Dim.DYNAMIC)
-    if isinstance(module, fx.GraphModule) and any(map(_has_hooks, module.modules())):
+    if isinstance(module, fx.GraphModule) and any(map(has_forward_hooks, module.modules())):
         module = _Caller(module)
     model = _trace(
         module,
@@ -87,10 +88,6 @@ def trace_model(
     _name_axes(model.graph, axes)
     _check_opset(model, opset)
     return model
-
-
-def _has_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
 
 
 class _Caller(nn.Module):

@@ -190,3 +190,17 @@ def test_a_small_file_cannot_be_claimed_many_times_over(tmp_path):
     model = make_model([make_node("Sum", list(weights), ["y"])], {}, ["y"], weights)
     with pytest.raises(bridge.BridgeError, match="times the bytes"):
         bridge.convert(save(tmp_path, external(model, [("data.bin", 0)] * 40)))
+
+
+def test_layers_that_share_mapped_statistics_update_them_apart(tmp_path):
+    x, ones = floats(2, 4096), np.ones(4096, np.float32)
+    nodes = [
+        make_node("BatchNormalization", ["x", scale, "b", "mean", "var"], [f"by {scale}"])
+        for scale in ("s", "t")
+    ]
+    weights = dict.fromkeys(["s", "t", "b", "mean", "var"], ones)
+    model = make_model(nodes, {"x": x}, ["by s", "by t"], weights)
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, location="data")
+    module = bridge.convert(tmp_path / "m.onnx", mmap=True).train()
+    module(torch.from_numpy(x))
+    assert_same(module.batch_norm.running_mean.numpy(), 0.9 * ones + 0.1 * x.mean(0))

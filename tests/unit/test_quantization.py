@@ -8,8 +8,9 @@ from onnx import helper
 
 import onnx2torch_bridge as bridge
 from onnx2torch_bridge.compare import Tolerance
+from onnx2torch_bridge.ops import dtypes
 from onnx2torch_bridge.ops.number_formats import INTEGER_RANGES, SMALL_FLOATS
-from onnx2torch_bridge.ops.quantization import FakeQuantize
+from onnx2torch_bridge.ops.quantization import FakeQuantize, to_levels
 from tests.helpers import (
     assert_matches_onnxruntime,
     assert_same,
@@ -162,3 +163,8 @@ def test_nodes_that_disagree_are_not_joined(second):
     model, feeds = pair(floats(3, 3), scales((3,)), np.int8([0, 1, 2]), second=second)
     assert not joined(bridge.convert(model))
     assert_matches_onnxruntime(model, feeds, EXACT)
+
+
+def test_int32_levels_saturate():
+    levels = to_levels(torch.tensor([1e10, -1e10]), None, dtypes.INT32)
+    assert levels.tolist() == [2**31 - 1, -(2**31)]

@@ -1,14 +1,12 @@
 """The table of layer rules, and the pass that applies it."""
 
-import pkgutil
 from collections.abc import Callable
 from functools import cache
-from importlib import import_module
-from pathlib import Path
 from typing import TypeGuard
 
 import onnx_ir as ir
 
+from ...ops.registry import import_families
 from ..editing import STOCK, Constant, is_op, walk
 
 Rule = Callable[[ir.Node], None]
@@ -31,8 +29,7 @@ def layer_rule(*op_types: str) -> Callable[[Rule], Rule]:
 
 @cache
 def _rules() -> dict[str, Rule]:
-    for family in pkgutil.iter_modules([str(Path(__file__).parent)]):
-        import_module(f".{family.name}", __package__)
+    import_families(__file__, __package__)
     return _RULES
 
 

@@ -1,10 +1,7 @@
 """The rules that cover most changes between opsets, and the table of adapters for the rest."""
 
-import pkgutil
 from collections.abc import Callable
 from functools import cache
-from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
@@ -12,6 +9,7 @@ import torch
 from onnx.defs import OpSchema
 
 from ...errors import BridgeError, UnsupportedError
+from ...ops.registry import import_families
 from ..editing import Constant, is_custom, label, set_attribute, set_input, walk
 from ..schemas import attribute_defaults, attribute_types, newest_schema, schema_at
 
@@ -39,8 +37,7 @@ def adapter(*op_types: str, before: int, domain: str = "") -> Callable[[Adapter]
 
 @cache
 def _adapters() -> dict[tuple[str, str], list[tuple[int, Adapter]]]:
-    for family in pkgutil.iter_modules([str(Path(__file__).parent)]):
-        import_module(f".{family.name}", __package__)
+    import_families(__file__, __package__)
     return _ADAPTERS
 
 
