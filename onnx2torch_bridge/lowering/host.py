@@ -55,7 +55,7 @@ _TESTS: dict[str, Callable[..., Any]] = {
 }
 _ROUNDINGS: dict[str, Callable[..., Any]] = {"Floor": math.floor, "Ceil": math.ceil}
 _ELEMENTWISE = (*_ARITHMETIC, *_TESTS, *_ROUNDINGS, "Div", "Mod", "Sqrt", "Cast", "Where")
-_OPERATORS = (*_MOVES, *_ELEMENTWISE, "ReduceProd", "ConstantOfShape", "Expand")
+_OPERATORS = (*_MOVES, *_ELEMENTWISE, "ReduceProd", "ConstantOfShape", "Expand", "Range")
 # These give no negative result from operands that are not negative.
 _KEEP_SIGN = (operator.add, operator.mul, operator.floordiv, operator.mod, torch.sym_min)
 
@@ -112,6 +112,15 @@ def constant_on_host(constant: Constant) -> HostArray | None:
     return HostArray.of(data.reshape(-1).tolist(), constant.element_type, tuple(data.shape))
 
 
+def _literal_range(bounds: list[HostArray]) -> HostArray | None:
+    """As for the axes from one up to a rank."""
+    kind = bounds[0].element_type
+    if kind not in _INTEGERS or not all(bound.is_literal for bound in bounds):
+        return None
+    numbers = range(*(bound.items.item() for bound in bounds))
+    return HostArray.of(numbers, kind, (-1,)) if len(numbers) <= LARGEST else None
+
+
 class HostEmitter:
     """Writes the host's share of one fx graph."""
 
@@ -164,6 +173,8 @@ class HostEmitter:
                 return self._move(inputs)
             elif node.op_type in _ELEMENTWISE:
                 result = self._elementwise(arrays)
+            elif node.op_type == "Range":
+                result = _literal_range(arrays)
             else:
                 result = self._resize(arrays)
         except (ValueError, RuntimeError, TypeError, LookupError, ArithmeticError):

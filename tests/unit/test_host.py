@@ -113,3 +113,10 @@ def test_a_stale_shape_changes_nothing():
     model = model_of("r = Relu(x) s = Shape(r) y = ConstantOfShape(s)")
     model.graph.value_info.append(onnx.helper.make_tensor_value_info("r", TensorProto.INT64, [9]))
     assert bridge.convert(model)(torch.zeros(1, 2, 3)).shape == (1, 2, 3)
+
+
+def test_axes_that_count_up_to_the_rank_stay_on_the_host():
+    model = model_of("""s = Shape(x) r = Size(s) one = Constant<value_int=1>()
+        axes = Range(one, r, one) y = ReduceSum(x, axes)""")
+    assert_matches_onnxruntime(model, {"x": floats(2, 3, 4)})
+    assert not kinds(model) & {ToHost, ToTensor}
