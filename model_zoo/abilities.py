@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import onnx2torch_bridge as bridge
 from onnx2torch_bridge.compare import Tolerance
-from onnx2torch_bridge.lowering.waiting import waiting_modules
+from onnx2torch_bridge.module.device_syncs import waiting_modules
 
 from .gpu import run_on_gpu
 from .subjects import Subject

@@ -18,7 +18,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from onnx2torch_bridge.ops.random import Generators
+from onnx2torch_bridge.ops.math.random import Generators
 
 _CUDA, _CPU = torch.device("cuda", 0), torch.device("cpu")
 

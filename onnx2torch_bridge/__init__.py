@@ -6,26 +6,26 @@ from typing import TYPE_CHECKING, Any
 from .errors import BridgeError as BridgeError
 
 if TYPE_CHECKING:
+    from .codegen.package import to_source as to_source
     from .conversion import convert as convert
     from .exporting import export as export
     from .inspection import inspect as inspect
-    from .lowering.module import ConvertedModule as ConvertedModule
-    from .lowering.unfreezing import unfreeze_quantized as unfreeze_quantized
+    from .module.converted import ConvertedModule as ConvertedModule
+    from .module.unfreezing import unfreeze_quantized as unfreeze_quantized
     from .ops.registry import register_op as register_op
-    from .tuning.optimization import optimize as optimize
+    from .optimizing.optimization import optimize as optimize
     from .validation.verification import verify as verify
-    from .writing.source.package import to_source as to_source
 
 # Loaded on first use, so that importing the package, or asking for --help, does not load torch.
 _HOMES = {
-    "ConvertedModule": ".lowering.module",
+    "ConvertedModule": ".module.converted",
     "convert": ".conversion",
     "export": ".exporting",
     "inspect": ".inspection",
-    "optimize": ".tuning.optimization",
+    "optimize": ".optimizing.optimization",
     "register_op": ".ops.registry",
-    "to_source": ".writing.source.package",
-    "unfreeze_quantized": ".lowering.unfreezing",
+    "to_source": ".codegen.package",
+    "unfreeze_quantized": ".module.unfreezing",
     "verify": ".validation.verification",
 }
 

@@ -11,9 +11,9 @@ from onnx.backend.base import Backend, BackendRep, namedtupledict
 
 from .conversion import convert
 from .errors import InputError, UnsupportedError
-from .lowering.module import ConvertedModule
+from .ir_tools.schemas import NEWEST_OPSETS, newest_usable_opset
+from .module.converted import ConvertedModule
 from .ops import dtypes
-from .passes.schemas import NEWEST_OPSETS, newest_usable_opset
 from .reading.arrays import run_on_arrays
 from .reading.sources import Source
 

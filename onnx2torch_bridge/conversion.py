@@ -11,7 +11,7 @@ import torch
 from .errors import InputError, UnsupportedError
 from .lowering.batch_check import check_batching
 from .lowering.builder import lower
-from .lowering.module import ConvertedModule
+from .module.converted import ConvertedModule
 from .passes.batching import baked_batch_size
 from .passes.pipeline import expose, prepare
 from .reading.sources import Source, read_model

@@ -12,14 +12,14 @@ from torch import nn
 
 from .conversion import converting
 from .errors import ExportError
-from .lowering.module import ConvertedModule
+from .module.converted import ConvertedModule
+from .onnx_export.emitter import NeedsTracing
+from .onnx_export.files import save, to_proto
+from .onnx_export.models import write_model
+from .onnx_export.tracing import DynamicAxes, trace_model
 from .reading.signature import Signature
 from .reading.value_types import TensorType
 from .validation.exported import check_export
-from .writing.emitter import NeedsTracing
-from .writing.files import save, to_proto
-from .writing.models import write_model
-from .writing.tracing import DynamicAxes, trace_model
 
 _OLDEST_TRACED_OPSET = 18
 

@@ -8,13 +8,13 @@ import torch
 from torch import fx
 
 from .conversion import converting
+from .ir_tools.cleanup import is_result
+from .ir_tools.editing import walk
 from .lowering.builder import lower
-from .lowering.origin import ModelInfo
-from .lowering.waiting import waiting_modules
-from .passes.editing import walk
+from .module.device_syncs import waiting_modules
+from .module.origin import ModelInfo
 from .passes.pipeline import expose, prepare
 from .passes.support import UnsupportedOperator, unsupported_operators
-from .passes.tidying import is_result
 from .reading.signature import Signature
 from .reading.sources import Source, read_model
 

@@ -57,7 +57,7 @@ def convert(
     if form != "program" and (inputs or dim):
         raise InputError("Example inputs and --dim are for tracing a .pt2 program only.")
     with showing_progress() as progress:
-        from ..writing.drafts import check_target, drafting
+        from ..atomic import check_target, drafting
         from . import torch_files
         from .loading import keep_off, load
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..atomic import check_target, drafting
 from ..conversion import converting
 from ..errors import InputError, UnsupportedError, brief, printable
 from ..lowering.builder import lower
@@ -16,7 +17,6 @@ from ..reading.signature import Signature
 from ..reading.sources import read_model
 from ..reading.value_types import TensorType
 from ..validation.samples import Dims, guessed_shapes
-from ..writing.drafts import check_target, drafting
 from .loading import files_of, keep_off
 from .outline import Box, folded, outline
 

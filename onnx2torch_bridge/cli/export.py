@@ -38,7 +38,7 @@ def export(
     Both formats run code when they are opened. Give only files that you trust.
     """
     with showing_progress() as progress:
-        from ..writing.drafts import check_target
+        from ..atomic import check_target
         from .loading import keep_off
         from .torch_files import export_file
 

@@ -13,8 +13,8 @@ import torch
 
 from ..conversion import convert
 from ..errors import InputError
-from ..lowering.module import ConvertedModule
-from ..passes.editing import graphs, walk
+from ..ir_tools.editing import graphs, walk
+from ..module.converted import ConvertedModule
 from ..reading.arrays import run_on_arrays
 from ..reading.signature import Signature
 from ..reading.sources import local_path, read_model
@@ -32,7 +32,7 @@ class Loaded:
     graph: ir.Graph | None = None
 
     def optimized(self) -> Callable[..., Any]:
-        from ..tuning.optimization import optimize
+        from ..optimizing.optimization import optimize
 
         return optimize(self.module)
 

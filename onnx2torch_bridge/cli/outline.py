@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from ..lowering.origin import ORIGIN
+from ..module.origin import ORIGIN
 from ..ops.host import ToHost, ToTensor
 
 Path = tuple[str, ...]

@@ -7,10 +7,10 @@ from typing import IO, Any
 
 import numpy as np
 
+from ..atomic import check_target, drafting
 from ..errors import ExportError, InputError
 from ..validation.data_sets import encode
 from ..validation.text import finite_or_none, type_text
-from ..writing.drafts import check_target, drafting
 
 HEADINGS = ("Output", "Type", "Min", "Mean", "Max", "Values")
 _SHOWN = 3

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..lowering.origin import ORIGIN
+from ..module.origin import ORIGIN
 from ..validation.nodes import Progress
 
 _SECONDS = 1.0

@@ -12,16 +12,16 @@ from torch.utils import _pytree as pytree
 
 from ..errors import BridgeError, ExportError, InputError, brief
 from ..exporting import export
-from ..lowering.module import ConvertedModule
+from ..module.converted import ConvertedModule
+from ..onnx_export.tracing import quietly
 from ..reading.arrays import torch_inputs
 from ..reading.tensors import from_numpy
 from ..validation.data_sets import read_npy
 from ..validation.samples import Feeds
-from ..writing.tracing import quietly
 
 
 def _write_source(module: ConvertedModule, path: Path) -> None:
-    from ..writing.source.package import to_source
+    from ..codegen.package import to_source
 
     to_source(module, path)
 

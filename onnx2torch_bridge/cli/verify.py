@@ -53,8 +53,8 @@ def verify(
 ) -> None:
     """Compare a model with its test data sets, or with onnxruntime."""
     with showing_progress() as progress:
+        from ..atomic import check_target
         from ..validation import verification
-        from ..writing.drafts import check_target
         from .loading import given_inputs
 
         if save_node is not None:

@@ -7,12 +7,12 @@ from torch import Tensor, fx
 
 from ..compare import Tolerance, compare
 from ..errors import BridgeError, UnsupportedError
+from ..module.converted import ConvertedModule
+from ..module.origin import ORIGIN
 from ..ops import dtypes
 from ..passes.batching import BATCH
 from ..reading.tensors import to_numpy
 from ..reading.value_types import TensorType, ValueType
-from .module import ConvertedModule
-from .origin import ORIGIN
 
 _ROWS = 3
 _FREE_SIZE = 64

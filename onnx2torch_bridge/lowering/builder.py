@@ -10,11 +10,8 @@ import torch
 from torch import fx, nn
 
 from ..errors import InvalidModelError
-from ..ops import dtypes
-from ..ops.base import Slot
-from ..ops.host import ToHost, ToTensor
-from ..ops.registry import find
-from ..passes.editing import (
+from ..ir_tools.cleanup import is_result
+from ..ir_tools.editing import (
     STOCK,
     Constant,
     convention_of,
@@ -24,15 +21,18 @@ from ..passes.editing import (
     subgraphs,
     walk,
 )
+from ..ir_tools.wrappers import build_wrapper, given_inputs, in_slot, wants_host
+from ..module.converted import ConvertedModule, Subgraph
+from ..module.origin import ELEMENT_TYPE, INPUT, ORIGIN, ModelInfo, Origin
+from ..ops import dtypes
+from ..ops.base import Slot
+from ..ops.host import ToHost, ToTensor
+from ..ops.registry import find
 from ..passes.folding import is_quantised
-from ..passes.tidying import is_result
-from ..passes.wrappers import build_wrapper, given_inputs, in_slot, wants_host
 from ..reading.signature import Signature
 from . import naming
 from .host import Host, HostArray, HostEmitter, HostTuple, constant_on_host, wanted_on_host
-from .module import ConvertedModule, Subgraph
 from .naming import Member
-from .origin import ELEMENT_TYPE, INPUT, ORIGIN, ModelInfo, Origin
 from .weights import Weights
 
 Graph = TypeVar("Graph", bound=Subgraph)

@@ -18,10 +18,10 @@ import torch
 from numpy.typing import NDArray
 from torch import fx
 
+from ..ir_tools.editing import Constant, attribute, convention_of, is_op, rank, walk
+from ..ir_tools.wrappers import given_inputs, run_wrapper, wants_host
+from ..module.origin import ELEMENT_TYPE, ORIGIN, Origin
 from ..ops import dtypes, host
-from ..passes.editing import Constant, attribute, convention_of, is_op, rank, walk
-from ..passes.wrappers import given_inputs, run_wrapper, wants_host
-from .origin import ELEMENT_TYPE, ORIGIN, Origin
 
 LARGEST = 64
 """Elements in a value on the host."""

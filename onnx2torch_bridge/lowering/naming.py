@@ -14,8 +14,8 @@ from functools import cache, lru_cache
 import onnx_ir as ir
 from torch import Tensor, fx, nn
 
-from ..passes.editing import Constant
-from .scope import Scope
+from ..ir_tools.editing import Constant
+from ..module.scope import Scope
 
 Path = tuple[str, ...]
 

@@ -6,7 +6,7 @@ import onnx_ir as ir
 import torch
 from torch import nn
 
-from ..passes.editing import Constant
+from ..ir_tools.editing import Constant
 
 _LAYER_TENSORS = ("weight", "bias", "running_mean", "running_var")
 

@@ -37,9 +37,9 @@ def register_op(op_type: str, *, domain: str = "") -> Callable[[ModuleClass], Mo
 
 
 def import_families(file: str, package: str | None) -> None:
-    """Imports every module beside `file`, so that each registers what it holds."""
-    for family in pkgutil.iter_modules([str(Path(file).parent)]):
-        import_module(f".{family.name}", package)
+    """Imports every module beside and below `file`, so that each registers what it holds."""
+    for family in pkgutil.walk_packages([str(Path(file).parent)], f"{package}."):
+        import_module(family.name)
 
 
 @cache

@@ -9,9 +9,9 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from ..errors import UnsupportedError
+from ..ir_tools.editing import Constant, Rewrite, attribute, is_op, literal, set_input, walk
 from ..reading.signature import Signature
 from ..reading.value_types import Dim, TensorType, ValueType
-from .editing import Constant, Rewrite, attribute, is_op, literal, set_input, walk
 
 BATCH = "batch"
 

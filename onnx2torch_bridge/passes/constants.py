@@ -8,11 +8,7 @@ import onnx_ir as ir
 import torch
 
 from ..errors import InputError, InvalidModelError
-from ..ops import dtypes
-from ..ops.base import Slot
-from ..reading.tensors import checked_shape, stays_mapped, view_tensor
-from .cutting import unknown_name
-from .editing import (
+from ..ir_tools.editing import (
     Constant,
     Rewrite,
     attribute,
@@ -24,6 +20,10 @@ from .editing import (
     subgraphs,
     walk,
 )
+from ..ops import dtypes
+from ..ops.base import Slot
+from ..reading.tensors import checked_shape, stays_mapped, view_tensor
+from .cutting import unknown_name
 from .non_weights import is_known_table
 from .provenance import Provenance
 

@@ -3,8 +3,8 @@
 import onnx_ir as ir
 import torch
 
+from ..ir_tools.editing import Constant, Rewrite, attribute, input_at, is_op, walk
 from ..ops.base import BRIDGE, MICROSOFT
-from .editing import Constant, Rewrite, attribute, input_at, is_op, walk
 
 
 def join_quantization_pairs(graph: ir.Graph) -> None:

@@ -5,9 +5,9 @@ from math import prod
 import onnx_ir as ir
 import torch
 
+from ..ir_tools.editing import Constant, Rewrite, attribute, is_op, walk
+from ..ir_tools.wrappers import given_inputs, run_wrapper
 from ..ops import dtypes
-from .editing import Constant, Rewrite, attribute, is_op, walk
-from .wrappers import given_inputs, run_wrapper
 
 LARGEST_FOLD = 1 << 16
 """Elements in a folded node's result. Anything larger is computed when the model runs."""

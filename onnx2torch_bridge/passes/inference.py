@@ -11,13 +11,13 @@ import onnx
 import onnx_ir as ir
 import torch
 
+from ..ir_tools.cleanup import is_result
+from ..ir_tools.editing import Constant, element_type, graphs, is_custom, rank, walk
+from ..ir_tools.schemas import NEWEST_OPSETS, newest_usable_opset
 from ..ops import dtypes
 from ..reading.protos import restore_maps
 from ..reading.tensors import to_numpy
 from ..reading.value_types import dims
-from .editing import Constant, element_type, graphs, is_custom, rank, walk
-from .schemas import NEWEST_OPSETS, newest_usable_opset
-from .tidying import is_result
 
 _LARGEST_SHAPE_INPUT = 64
 _SHAPE_INPUTS = {"Reshape": 1, "Expand": 1, "ConstantOfShape": 0}

@@ -4,9 +4,9 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, RemoveUnusedFunctionsPass
 
 from ..errors import InvalidModelError, UnsupportedError, brief
+from ..ir_tools.editing import is_custom, subgraphs
 from ..ops.registry import CUSTOM
 from ..reading.structure import check_depth
-from .editing import is_custom, subgraphs
 
 LARGEST_EXPANSION = 250_000
 """Nodes that inlining may add to a model."""

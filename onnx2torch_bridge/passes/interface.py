@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from ..ir_tools.editing import graphs
 from ..reading.signature import Signature
 from ..reading.value_types import Dim, TensorType, ValueType, dims, value_type
-from .editing import graphs
 
 
 def keep_weights_out_of_inputs(graph: ir.Graph) -> None:

@@ -5,9 +5,9 @@ torch keeps that layout from one operator to the next, so one step at the start 
 
 import onnx_ir as ir
 
+from ..ir_tools.cleanup import is_result
+from ..ir_tools.editing import STOCK, Rewrite, attribute, is_custom, is_op, rank, set_input, walk
 from ..ops.base import BRIDGE
-from .editing import STOCK, Rewrite, attribute, is_custom, is_op, rank, set_input, walk
-from .tidying import is_result
 
 _FEWEST_CONVOLUTIONS = 4
 

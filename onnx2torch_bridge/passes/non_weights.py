@@ -4,7 +4,7 @@ import re
 
 import onnx_ir as ir
 
-from .editing import Constant, convention_of, input_at, is_op
+from ..ir_tools.editing import Constant, convention_of, input_at, is_op
 
 # Simplifiers turn Constant nodes into initializers, under the name of the node's output.
 _WAS_A_NODE = re.compile(r"/Constant(OfShape)?(_\d+)?_output_0$")

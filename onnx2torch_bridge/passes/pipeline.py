@@ -6,6 +6,13 @@ from contextlib import suppress
 import onnx_ir as ir
 
 from ..errors import UnsupportedError
+from ..ir_tools.cleanup import (
+    pin_outputs,
+    remove_identities,
+    remove_unused_nodes,
+    remove_unused_outputs,
+)
+from ..opsets.upgrade import upgrade_opsets
 from ..reading.signature import Signature
 from .batching import free_batch
 from .constants import lift_constants, mark_weights
@@ -13,15 +20,13 @@ from .cutting import TypedNames, cut_inputs, cut_outputs, drop_unused_inputs, na
 from .fake_quantization import join_quantization_pairs
 from .folding import fold_constants
 from .fusions.fuse import fuse
-from .gradients import attach_gradient_bodies
+from .gradient_bodies import attach_gradient_bodies
 from .inference import infer_types
 from .inlining import inline_functions
 from .interface import corrected_signature, declared_signature, keep_weights_out_of_inputs
 from .layers.recognition import recognise_layers
 from .layout import put_channels_last
-from .opsets.upgrade import upgrade_opsets
 from .support import check_support
-from .tidying import pin_outputs, remove_identities, remove_unused_nodes, remove_unused_outputs
 
 
 def expose(model: ir.Model, inputs: Sequence[str] = (), outputs: Sequence[str] = ()) -> Signature:

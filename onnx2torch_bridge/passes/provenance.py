@@ -4,7 +4,7 @@ import re
 
 import onnx_ir as ir
 
-from .editing import Constant
+from ..ir_tools.editing import Constant
 
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
 _FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"

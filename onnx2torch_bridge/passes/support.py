@@ -9,14 +9,14 @@ import onnx
 import onnx_ir as ir
 
 from ..errors import InvalidModelError, UnsupportedError
+from ..ir_tools.cleanup import is_result
+from ..ir_tools.editing import is_custom, label, walk
+from ..ir_tools.schemas import NEWEST_OPSETS, REQUIRED, attribute_types, newest_schema, schema_at
 from ..ops.base import BRIDGE
 from ..ops.registry import find
+from ..opsets.upgrade import has_adapter
 from ..reading.tensors import read_array
-from .editing import is_custom, label, walk
-from .gradients import has_gradient_body
-from .opsets.upgrade import has_adapter
-from .schemas import NEWEST_OPSETS, REQUIRED, attribute_types, newest_schema, schema_at
-from .tidying import is_result
+from .gradient_bodies import has_gradient_body
 
 
 @dataclass(frozen=True)

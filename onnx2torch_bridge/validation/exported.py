@@ -13,14 +13,14 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..compare import Tolerance, compare
 from ..errors import ExportError, InputError, NodeError, brief
-from ..lowering.module import ConvertedModule
+from ..ir_tools.editing import attribute, element_type, subgraphs, walk
+from ..module.converted import ConvertedModule
+from ..onnx_export.tracing import evaluating
 from ..ops.dtypes import BFLOAT16, FLOAT16
-from ..passes.editing import attribute, element_type, subgraphs, walk
 from ..reading.arrays import torch_inputs
 from ..reading.sources import read_model
 from ..reading.tensors import to_numpy
 from ..reading.value_types import TensorType, ValueType
-from ..writing.tracing import evaluating
 from .reference import is_random
 from .samples import sample_inputs
 from .sessions import open_session, require_onnxruntime

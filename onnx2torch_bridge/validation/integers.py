@@ -6,7 +6,7 @@ from math import prod
 import numpy as np
 import onnx_ir as ir
 
-from ..passes.editing import attribute, input_at
+from ..ir_tools.editing import attribute, input_at
 from ..reading.tensors import read_array
 
 _KEEP_VALUES = {

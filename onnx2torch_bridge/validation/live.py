@@ -10,7 +10,7 @@ import torch
 from ..compare import Tolerance, compare
 from ..conversion import convert
 from ..errors import NodeError, UnsupportedError
-from ..passes.editing import label
+from ..ir_tools.editing import label
 from ..reading.arrays import run_on_arrays
 from .nodes import Progress, peak
 from .reference import is_random, own_error, whole_reference

@@ -9,9 +9,9 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from ..atomic import drafting
 from ..errors import InputError, node_label, printable
 from ..reading.value_types import TensorType
-from ..writing.drafts import drafting
 from .data_sets import write_data_set
 from .text import error_text, finite_or_none, type_text
 

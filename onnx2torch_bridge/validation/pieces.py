@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from ..passes.editing import subgraphs, walk
+from ..ir_tools.editing import subgraphs, walk
 from ..reading.protos import restore_maps
 from .reference import is_random
 

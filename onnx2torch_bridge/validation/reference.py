@@ -15,13 +15,13 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
 from ..errors import NodeError, UnsupportedError, brief
+from ..ir_tools.cleanup import remove_unused_nodes
+from ..ir_tools.editing import input_at, subgraphs
+from ..onnx_export.files import save
 from ..ops.registry import built_in
-from ..passes.editing import input_at, subgraphs
 from ..passes.inlining import inline_functions
 from ..passes.interface import keep_weights_out_of_inputs
-from ..passes.tidying import remove_unused_nodes
 from ..reading.sources import Source, read_model
-from ..writing.files import save
 from .samples import Feeds
 from .sessions import open_session, require_onnxruntime
 

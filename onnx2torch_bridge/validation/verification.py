@@ -14,7 +14,7 @@ import torch
 from .. import conversion
 from ..compare import Tolerance, compare
 from ..errors import InputError
-from ..lowering.module import ConvertedModule
+from ..module.converted import ConvertedModule
 from ..passes.interface import declared_signature
 from ..reading.arrays import run_on_arrays
 from ..reading.hub import HubFile

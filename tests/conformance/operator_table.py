@@ -8,14 +8,14 @@ from pathlib import Path
 import onnx
 from onnx.backend.test.loader import load_model_tests
 
+from onnx2torch_bridge.ir_tools.schemas import newest_schema
 from onnx2torch_bridge.ops.base import BRIDGE
 from onnx2torch_bridge.ops.registry import built_in
-from onnx2torch_bridge.passes.schemas import newest_schema
 from tests.conformance.suite import EXPECTED_FAILURES, RANDOM_CASES
 
 ROOT = Path(__file__).parents[2]
 PAGE = ROOT / "docs" / "operators.md"
-REVIEWED = tomllib.loads((ROOT / "tests" / "unit" / "reviewed_schemas.toml").read_text())
+REVIEWED = tomllib.loads((ROOT / "tests" / "ops" / "reviewed_schemas.toml").read_text())
 
 
 def render():

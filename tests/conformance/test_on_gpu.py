@@ -6,7 +6,7 @@ from torch.utils._pytree import tree_leaves
 
 from model_zoo.gpu import run_on_gpu
 from onnx2torch_bridge.backend import BridgeBackend
-from onnx2torch_bridge.lowering.waiting import waiting_modules
+from onnx2torch_bridge.module.device_syncs import waiting_modules
 from tests.conformance.suite import cases, parameters
 
 

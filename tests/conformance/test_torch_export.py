@@ -9,7 +9,7 @@ import torch
 
 import onnx2torch_bridge as bridge
 from onnx2torch_bridge.backend import BridgeBackend, BridgeRep
-from onnx2torch_bridge.lowering.origin import INPUT, ORIGIN
+from onnx2torch_bridge.module.origin import INPUT, ORIGIN
 from onnx2torch_bridge.ops.host import ToHost
 from tests.conformance.suite import EXPECTED_FAILURES, cases
 

@@ -6,7 +6,7 @@ import torch
 
 import onnx2torch_bridge as bridge
 from onnx2torch_bridge.compare import Tolerance
-from onnx2torch_bridge.tuning.optimization import optimize
+from onnx2torch_bridge.optimizing.optimization import optimize
 from onnx2torch_bridge.validation.data_sets import read_data_set
 from tests.helpers import (
     MINILM,
@@ -18,7 +18,7 @@ from tests.helpers import (
     shared,
     shared_folders,
 )
-from tests.optimizing import CALLS, cosine, run
+from tests.optimizing.support import CALLS, cosine, run
 
 
 @pytest.mark.parametrize("folder", shared_folders("zoo", "models", "cases"))

@@ -7,8 +7,8 @@ from math import inf
 
 import onnx_ir as ir
 
-from ..editing import Constant, Rewrite, attribute, rank
-from ..opsets.attention import spread_over_keys
+from ...ir_tools.editing import Constant, Rewrite, attribute, rank
+from ...opsets.attention import spread_over_keys
 from .matching import Match, is_overridden, number, replace
 
 

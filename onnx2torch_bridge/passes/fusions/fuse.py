@@ -2,9 +2,9 @@
 
 import onnx_ir as ir
 
-from ..editing import is_op, walk
-from ..opsets.softmax import drop_needless_flattening
-from ..tidying import remove_unused_nodes
+from ...ir_tools.cleanup import remove_unused_nodes
+from ...ir_tools.editing import is_op, walk
+from ...opsets.softmax import drop_needless_flattening
 from .attention import fuse_attention
 from .gelu import fuse_gelu
 from .log_softmax import fuse_log_softmax

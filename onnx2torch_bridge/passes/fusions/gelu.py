@@ -11,8 +11,8 @@ from math import isclose, pi, sqrt
 import onnx_ir as ir
 import torch
 
+from ...ir_tools.editing import element_type, rank
 from ...ops.dtypes import STANDARD_FLOATS, torch_dtype
-from ..editing import element_type, rank
 from .matching import Match, is_overridden, number, replace
 
 Polynomial = dict[tuple[ir.Value | None, ...], float]

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from ..editing import attribute, input_at, literal
+from ...ir_tools.editing import attribute, input_at, literal
 from .matching import Match, is_overridden, replace
 
 

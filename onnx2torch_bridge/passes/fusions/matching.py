@@ -4,8 +4,8 @@ from typing import Any
 
 import onnx_ir as ir
 
+from ...ir_tools.editing import Constant, Rewrite, attribute, element_type, is_op, literal, remove
 from ...ops.registry import CUSTOM
-from ..editing import Constant, Rewrite, attribute, element_type, is_op, literal, remove
 
 
 class Match:

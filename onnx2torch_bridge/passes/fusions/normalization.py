@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import onnx_ir as ir
 import torch
 
+from ...ir_tools.editing import Constant, attribute, element_type, input_at, literal, rank
 from ...ops.dtypes import BFLOAT16, FLOAT, FLOAT16, torch_dtype
-from ..editing import Constant, attribute, element_type, input_at, literal, rank
 from .matching import Match, is_overridden, number, replace
 
 

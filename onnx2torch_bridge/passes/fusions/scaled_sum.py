@@ -5,9 +5,9 @@ The mean fits float16 where the sum does not, so one node has to make both.
 
 import onnx_ir as ir
 
+from ...ir_tools.editing import Rewrite, element_type, rank, remove
 from ...ops import dtypes
 from ...ops.base import BRIDGE
-from ..editing import Rewrite, element_type, rank, remove
 from .matching import Match, number
 
 

@@ -4,11 +4,11 @@ from typing import Any
 
 import onnx_ir as ir
 
+from ...ir_tools.editing import STOCK, Constant, Rewrite, input_at, rank
+from ...ir_tools.wrappers import build_wrapper
 from ...ops.base import BRIDGE
-from ...ops.convolution import Conv, ConvTranspose, needs_row_major
-from ...ops.windows import Window
-from ..editing import STOCK, Constant, Rewrite, input_at, rank
-from ..wrappers import build_wrapper
+from ...ops.nn.convolution import Conv, ConvTranspose, needs_row_major
+from ...ops.nn.windows import Window
 from .recognition import is_weight, layer_rule
 
 

@@ -2,8 +2,8 @@
 
 import onnx_ir as ir
 
+from ...ir_tools.editing import STOCK, Rewrite, element_type, input_at, literal
 from ...ops.dtypes import STANDARD_FLOATS
-from ..editing import STOCK, Rewrite, element_type, input_at, literal
 from .recognition import layer_rule
 
 

@@ -2,8 +2,8 @@
 
 import onnx_ir as ir
 
+from ...ir_tools.editing import STOCK, Constant, Rewrite, attribute, input_at, is_op, rank, remove
 from ...ops.base import BRIDGE
-from ..editing import STOCK, Constant, Rewrite, attribute, input_at, is_op, rank, remove
 from .recognition import is_weight, layer_rule
 
 

@@ -6,10 +6,18 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from ...ir_tools.editing import (
+    STOCK,
+    Constant,
+    Rewrite,
+    attribute,
+    element_type,
+    rank,
+    source_op_type,
+)
+from ...ir_tools.wrappers import given_inputs
 from ...ops.dtypes import FLOAT
-from ..editing import STOCK, Constant, Rewrite, attribute, element_type, rank, source_op_type
-from ..opsets.normalization import reshape_like
-from ..wrappers import given_inputs
+from ...opsets.normalization import reshape_like
 from .recognition import is_weight, layer_rule
 
 

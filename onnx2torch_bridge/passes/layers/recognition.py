@@ -6,8 +6,8 @@ from typing import TypeGuard
 
 import onnx_ir as ir
 
+from ...ir_tools.editing import STOCK, Constant, is_op, walk
 from ...ops.registry import import_families
-from ..editing import STOCK, Constant, is_op, walk
 
 Rule = Callable[[ir.Node], None]
 

@@ -1,0 +1,1 @@
+"""What every stage that works on onnx-ir graphs shares."""

@@ -1,0 +1,72 @@
+"""Appends ONNX nodes, at the newest opset, to a graph under construction."""
+
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import nn
+
+from ..errors import ExportError
+from ..ir_tools.editing import Constant, NodeMaker
+from ..ir_tools.wrappers import given_inputs
+from ..module.origin import Origin
+from ..ops import dtypes
+
+
+class NeedsTracing(ExportError):
+    """The module holds something that cannot write its own ONNX."""
+
+
+class Tensors:
+    """One constant for each of a module's tensors, named by its path."""
+
+    def __init__(self, root: nn.Module, cast_to: int) -> None:
+        self.cast_to = cast_to
+        named = (*root.named_buffers(), *root.named_parameters())
+        self._names = {id(tensor): name for name, tensor in named}
+        self._constants: dict[int, Constant] = {}
+
+    def constant(self, data: Any, element_type: int | None = None) -> Constant:
+        if id(data) not in self._constants:
+            name = self._names.get(id(data))
+            if isinstance(data, torch.Tensor):
+                if type(data) not in (torch.Tensor, nn.Parameter):
+                    raise NeedsTracing(f"{name!r} is a {type(data).__name__}")
+                if data.is_meta:
+                    raise ExportError(f"{name!r} is on the meta device, and has no values.")
+            carried = element_type if element_type in dtypes.CARRIERS else None
+            self._constants[id(data)] = made = Constant(data, carried, name)
+            made.trainable = isinstance(data, nn.Parameter)
+        return self._constants[id(data)]
+
+    def following(self, element_type: int) -> int:
+        """What a type has become, if the module was cast."""
+        is_cast = self.cast_to and element_type in dtypes.STANDARD_FLOATS
+        return self.cast_to if is_cast else element_type
+
+
+class Emitter(NodeMaker):
+    def __init__(self, tensors: Tensors) -> None:
+        self.graph = ir.Graph([], [], nodes=[])
+        self.tensors = tensors
+        self.origin: Origin | None = None
+        """Where the fx node being written came from; None if the user added it."""
+        self.name = ""
+
+    def _place(self, node: ir.Node) -> None:
+        if node.op_type != "Loop":  # Its first two inputs must be there, if only as blanks.
+            node.resize_inputs(len(given_inputs(node)))
+        self.graph.append(node)
+        node.name = self.name
+        node.meta["op_type"] = self.origin.op_type if self.origin else node.op_type
+        node.meta["marks"] = self.origin.marks if self.origin else ()
+
+    def weight(self, tensor: torch.Tensor | None) -> Constant | None:
+        return None if tensor is None else self.tensors.constant(tensor)
+
+
+def number(value: Any, element_type: int) -> Constant:
+    """A constant of a Python number, or of nested sequences of them."""
+    dtype = dtypes.torch_dtype(element_type)
+    exact = torch.float64 if dtype.is_floating_point else dtype
+    return Constant(torch.tensor(value, dtype=exact).to(dtype), element_type)

@@ -1,0 +1,164 @@
+"""Turns an fx graph back into an ONNX graph at the newest opset, node for node, with no tracing."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+from torch import fx, nn
+
+from ..errors import ExportError
+from ..ir_tools.cleanup import RESULT
+from ..ir_tools.editing import Constant
+from ..module.origin import ELEMENT_TYPE, ORIGIN, Origin
+from ..ops import dtypes
+from ..ops.base import BRIDGE, Op, Placed, Slot
+from ..ops.registry import convention
+from .emitter import Emitter, NeedsTracing, Tensors
+from .host_arithmetic import Number, as_tensor, natural_type, with_rank, write_host_call
+from .operators import attributes_of, write_bridge_step
+from .stock_layers import write_layer
+
+
+def raise_graph(module: fx.GraphModule, tensors: Tensors, inputs: Sequence[ir.Value]) -> ir.Graph:
+    raiser = _Raiser(module, tensors)
+    raiser.out.graph.inputs.extend(inputs)
+    return raiser.run(inputs)
+
+
+class _Raiser:
+    def __init__(self, module: fx.GraphModule, tensors: Tensors) -> None:
+        self.module = module
+        self.out = Emitter(tensors)
+        self.made: dict[fx.Node, Any] = {}
+        """An ir.Value, a Number, or a tuple of values for a node with several outputs."""
+
+    def run(self, arguments: Sequence[Any], host_results: int = 0) -> ir.Graph:
+        out, graph = self.out, self.module.graph
+        self.made.update(zip(graph.find_nodes(op="placeholder"), arguments, strict=True))
+        for node in graph.nodes:
+            if node.op not in ("placeholder", "output"):
+                out.origin = node.meta.get(ORIGIN)
+                out.name = out.origin.name if out.origin else node.name
+                self.made[node] = self._write(node)
+        out.origin, out.name = None, ""
+        results = self._looked_up(graph.output_node().args[0])
+        for index, result in enumerate(results if isinstance(results, tuple | list) else [results]):
+            if not isinstance(result, ir.Value):
+                if index >= host_results:
+                    raise NeedsTracing(f"the graph returns a {type(result).__name__}")
+                result = as_tensor(out, result, dtypes.BOOL)
+            out.graph.outputs.append(out.add_node(RESULT, [result], {}, domain=BRIDGE).outputs[0])
+        return out.graph
+
+    def _looked_up(self, argument: Any) -> Any:
+        return fx.map_arg(argument, self.made.__getitem__)
+
+    def _write(self, node: fx.Node) -> Any:
+        args = self._looked_up(node.args)
+        if node.op == "get_attr":
+            data = operator.attrgetter(str(node.target))(self.module)
+            return self.out.tensors.constant(data, node.meta.get(ELEMENT_TYPE))
+        if node.kwargs:
+            raise NeedsTracing(f"the graph's node {node.name!r} takes keywords")
+        if node.op == "call_module":
+            results = self._write_module(node, self.module.get_submodule(str(node.target)), args)
+            self._name(results)
+            if ELEMENT_TYPE in node.meta:
+                return Number(results[0], node.meta[ELEMENT_TYPE])
+            return results[0] if len(results) == 1 else tuple(results)
+        if node.op == "call_method" and node.target in ("clone", "copy"):
+            return args[0]
+        if node.target is operator.getitem and isinstance(args[0], tuple):
+            return args[0][args[1]]
+        if ELEMENT_TYPE in node.meta or (
+            node.target is operator.getitem and isinstance(args[0], Number)
+        ):
+            return write_host_call(self.out, node.target, args, node.meta.get(ELEMENT_TYPE, 0))
+        raise NeedsTracing(f"the graph's node {node.name!r} was added by hand")
+
+    def _name(self, results: Sequence[ir.Value]) -> None:
+        for value, name in zip(
+            results, self.out.origin.outputs if self.out.origin else (), strict=False
+        ):
+            if value.name is None and name and not isinstance(value, Constant):
+                value.name = name
+
+    def _write_module(self, node: fx.Node, module: nn.Module, args: Any) -> Sequence[ir.Value]:
+        out, origin = self.out, self.out.origin
+        if origin and origin.custom_class == type(module).__qualname__:
+            return self._write_custom(module, origin, args)
+        # Only a class that was registered itself is known to compute its operator.
+        if isinstance(module, Op) and "onnx_op" in vars(type(module)):
+            if module.onnx_op[0] == BRIDGE:
+                # The user of a crossing's result gives the origin, and is not this step.
+                out.origin = None if module.onnx_op[1].startswith("To") else origin
+                return [write_bridge_step(out, module, args)]
+            if module.onnx_op[1] == "Gradient":
+                raise ExportError(f"{origin} refers to values by name, and cannot be exported.")
+            return self._write_node(module, module.onnx_op, args, attributes_of(out, module))
+        if len(args) != 1 or not isinstance(args[0], ir.Value):
+            raise NeedsTracing(f"{node.target!r} is a {type(module).__name__}")
+        name, out.name = out.name, str(node.target)
+        start = len(out.graph)
+        result = write_layer(out, module, args[0])
+        if len(out.graph) > start and name:
+            out.graph[-1].name = name
+        return [result]
+
+    def _write_custom(self, module: nn.Module, origin: Origin, args: Any) -> Sequence[ir.Value]:
+        if next(module.parameters(recurse=False), None) is not None:
+            raise NeedsTracing(f"the class for {origin} has parameters of its own")
+        protos = map(onnx.AttributeProto.FromString, origin.custom_attributes or ())
+        attributes = [ir.serde.deserialize_attribute(proto) for proto in protos]
+        return self._write_node(module, (origin.domain, origin.op_type), args, attributes)
+
+    def _write_node(
+        self, module: nn.Module, key: tuple[str, str], args: Any, attributes: list[ir.Attr]
+    ) -> Sequence[ir.Value]:
+        out, origin = self.out, self.out.origin
+        branches = {n: m for n, m in module.named_children() if isinstance(m, fx.GraphModule)}
+        own = len(args) - self._captures(module, args) if branches else len(args)
+        for name, branch in branches.items():
+            attributes.append(ir.AttrGraph(name, self._subgraph(module, branch, args[own:])))
+        inputs = [self._input(module, index, given) for index, given in enumerate(args[:own])]
+        count = len(origin.outputs) if origin else getattr(module, "outputs", None) or 1
+        node = out.add_node(key[1], inputs, {}, domain=key[0], outputs=count, ready=attributes)
+        return node.outputs
+
+    def _captures(self, module: nn.Module, args: Any) -> int:
+        """An operator that is not told the number has none but its own inputs in front."""
+        takes = convention(type(module).__mro__[0])
+        return int(getattr(module, "captures", len(args) - len(takes.slots) + takes.variadic))
+
+    def _input(self, module: nn.Module, index: int, given: Any) -> ir.Value | None:
+        if given is None or isinstance(given, ir.Value):
+            return given
+        origin = self.out.origin
+        known = origin.inputs[index] if origin and index < len(origin.inputs) else (0, None)
+        kind = known[0] or natural_type(given)
+        if origin and origin.op_type in ("Clip", "Pad") and kind == dtypes.FLOAT:
+            kind = origin.inputs[0][0] or kind  # As attributes they were floats, whatever the data.
+        if (
+            isinstance(module, Placed)
+            or convention(type(module).__mro__[0]).slot(index) is Slot.INDEX
+        ):
+            kind = self.out.tensors.following(kind)
+        return with_rank(self.out, given, kind, known[1])
+
+    def _subgraph(self, owner: nn.Module, branch: fx.GraphModule, captured: Any) -> ir.Graph:
+        inner = _Raiser(branch, self.out.tensors)
+        placeholders = branch.graph.find_nodes(op="placeholder")
+        arguments: list[Any] = []
+        for placeholder in placeholders[: len(placeholders) - len(captured)]:
+            value = ir.Value(name=placeholder.name)
+            inner.out.graph.inputs.append(value)
+            if kind := placeholder.meta.get(ELEMENT_TYPE):
+                value.type, value.shape = ir.TensorType(ir.DataType(kind)), ir.Shape(())
+            arguments.append(Number(value, kind) if kind else value)
+        is_loop = getattr(owner, "onnx_op", None) == ("", "Loop")
+        graph = inner.run([*arguments, *captured], host_results=int(is_loop))
+        for value, hint in zip(graph.outputs, getattr(owner, "body_shapes", ()), strict=False):
+            value.meta["declared_shape"] = None if hint is None else ir.Shape(hint)
+        return graph

@@ -1,0 +1,218 @@
+"""Assembles the ONNX model of a converted module."""
+
+from collections import Counter
+
+import onnx
+import onnx_ir as ir
+from torch import nn
+
+from ..errors import ExportError
+from ..ir_tools.cleanup import is_result, remove_unused_nodes
+from ..ir_tools.editing import Constant, Rewrite, graphs, label, remove, subgraphs, walk
+from ..ir_tools.schemas import NEWEST_OPSETS, newest_usable_opset
+from ..module.converted import ConvertedModule
+from ..module.hooks import has_forward_hooks
+from ..module.origin import INPUT, ModelInfo
+from ..ops.base import BRIDGE
+from ..passes.inference import infer_types
+from ..passes.interface import corrected_signature
+from ..reading.signature import Signature
+from ..reading.value_types import TensorType, ir_value
+from .decompositions import Inexpressible
+from .downgrade import downgrade
+from .emitter import NeedsTracing, Tensors
+from .graph_writer import raise_graph
+from .operators import absorb_conv_step
+from .tensors import as_initializer
+
+OLDEST_OPSET = 11
+_FIRST_IR_WITHOUT_WEIGHTS_AS_INPUTS = 4
+
+
+def write_model(module: ConvertedModule, opset: int | None) -> ir.Model:
+    """The model's weights are views of the module's, until it is serialised."""
+    own = max(module.onnx_info.opsets.get("", 0), OLDEST_OPSET)
+    newest = newest_usable_opset()
+    target = own if opset is None else opset
+    if not OLDEST_OPSET <= target <= newest:
+        raise ExportError(f"opset is {target}, but must be from {OLDEST_OPSET} to {newest}.")
+    _refuse_hooks(module)
+    try:
+        return _write_at(module, target)
+    except Inexpressible as error:
+        reason = f"Opset {target} cannot express {error}."
+    for candidate in range(OLDEST_OPSET, newest + 1):
+        try:
+            _write_at(module, candidate)
+        except Inexpressible:
+            continue
+        raise ExportError(f"{reason} The lowest that can is {candidate}: pass opset={candidate}.")
+    raise ExportError(f"{reason} Nor can any other.")
+
+
+def _refuse_hooks(module: nn.Module) -> None:
+    for name, each in module.named_modules():
+        if has_forward_hooks(each):
+            raise NeedsTracing(f"{name or 'the module'!r} has a hook, which may change its result")
+
+
+def _write_at(module: ConvertedModule, opset: int) -> ir.Model:
+    info, signature = module.onnx_info, module.signature
+    inputs = []
+    for placeholder in module.graph.find_nodes(op="placeholder"):
+        if INPUT not in placeholder.meta:
+            raise NeedsTracing(f"the input {placeholder.name!r} was added by hand")
+        name = placeholder.meta[INPUT][0]
+        inputs.append(ir_value(name, signature.inputs[name]))
+    graph = raise_graph(module, Tensors(module, module._cast_to), inputs)
+    _dissolve_steps(graph)
+    remove_unused_nodes(graph)
+    _fold_transposes(graph)
+    infer_types(graph)
+    _declare_outputs(graph, signature)
+    opsets = {**info.opsets, "": opset}
+    for node in walk(graph):
+        opsets.setdefault(node.domain, NEWEST_OPSETS.get(node.domain, 1))
+    # The types in a module that was cast have not been through any runtime.
+    downgrade(graph, opsets, 0 if module._cast_to else info.opsets.get("", 0))
+    remove_unused_nodes(graph)
+    _unpin_outputs(graph)
+    _name_and_store(graph)
+    return _model(graph, info, opsets)
+
+
+def _dissolve_steps(graph: ir.Graph) -> None:
+    for node in walk(graph):
+        if node.domain == BRIDGE and not is_result(node):
+            result = absorb_conv_step(node)
+            if result is None:
+                raise NeedsTracing(f"the padding of {label(node)} no longer fits its layer")
+            Rewrite(node).replace(result)
+
+
+def _fold_transposes(graph: ir.Graph) -> None:
+    """Stores a Linear's weight as MatMul takes it, if nothing needs it the other way round."""
+    for node in walk(graph):
+        weight = node.inputs[0] if node.op_type == "Transpose" and not node.domain else None
+        if isinstance(weight, Constant) and weight.trainable and weight.tensor.ndim == 2:
+            users = [use.node for use in weight.uses()]
+            if all(map(_swaps_axes, users)):
+                columns = weight.rearranged(weight.tensor.detach().t())
+                for user in users:
+                    user.outputs[0].replace_all_uses_with(columns)
+                    user.replace_input_with(0, columns)
+                    user.attributes.clear()
+                    user.op_type = "Identity"
+    remove_unused_nodes(graph)
+
+
+def _swaps_axes(node: ir.Node) -> bool:
+    perm = node.attributes.get("perm")
+    return node.op_type == "Transpose" and perm is not None and tuple(perm.value) == (1, 0)
+
+
+def _declare_outputs(graph: ir.Graph, signature: Signature) -> None:
+    if len(graph.outputs) != len(signature.output_names):  # The user has edited the graph.
+        names = tuple(f"output_{index}" for index in range(len(graph.outputs)))
+        signature = Signature(signature.inputs, dict.fromkeys(names, TensorType(0)), names)
+    types = corrected_signature(signature, graph).outputs
+    for value, name in zip(graph.outputs, signature.output_names, strict=True):
+        declared = ir_value(name, types[name])
+        value.name, value.type, value.shape = name, declared.type, declared.shape
+    for inner in graphs(graph)[1:]:
+        for value in inner.inputs:
+            if value.meta["declared_rank"] == 0:  # onnxruntime needs it of a Loop's counter.
+                value.shape = ir.Shape(())
+        for value in inner.outputs:
+            value.shape = value.meta["declared_shape"] if value.shape is None else value.shape
+
+
+def _unpin_outputs(graph: ir.Graph) -> None:
+    """An output takes the place of the value that it stands for, or else copies it."""
+    inputs = {value.name: value for value in graph.inputs}
+    for each in graphs(graph):
+        first: dict[str | None, ir.Value] = {}
+        for index, pinned in enumerate(list(each.outputs)):
+            result = pinned.producer()
+            assert result is not None
+            (value,) = result.inputs
+            assert value is not None
+            maker = value.producer()
+            if each is graph and pinned.name in first:
+                value = first[pinned.name]
+            elif each is graph and inputs.get(pinned.name) is value:
+                pass
+            elif maker is not None and maker.graph is each and not value.is_graph_output():
+                value.name = pinned.name or value.name
+                value.type, value.shape = pinned.type, pinned.shape
+            else:
+                result.domain, result.op_type, value = "", "Identity", pinned
+            first[pinned.name] = each.outputs[index] = value
+            if value is not pinned:
+                remove(result)
+
+
+def _name_and_store(graph: ir.Graph) -> None:
+    """Makes names unique, the interface's first, and puts all constants in the main graph."""
+    values, nodes = _Names(), _Names()
+    interface = dict.fromkeys((*graph.inputs, *graph.outputs))
+    for value in interface:
+        value.name = values.take(value.name)
+    stored: dict[ir.Value, ir.Value] = {}
+    for node in walk(graph):
+        node.name = nodes.take(node.name or node.op_type)
+        for index, used in enumerate(node.inputs):
+            if isinstance(used, Constant):
+                if used not in stored:
+                    stored[used] = as_initializer(used, values.take(used.name or "/constant"))
+                    graph.register_initializer(stored[used])
+                node.replace_input_with(index, stored[used])
+        inner_inputs = [value for inner in subgraphs(node) for value in inner.inputs]
+        for value in (*inner_inputs, *node.outputs):
+            if value not in interface:
+                value.name = values.take(value.name or f"{node.name}_output")
+                if not (value.is_graph_input() or value.is_graph_output()):
+                    value.type = value.shape = None  # Runtimes infer these again.
+        for inner in subgraphs(node):
+            inner.name = nodes.take(f"{node.name}_graph")
+
+
+class _Names:
+    def __init__(self) -> None:
+        self._taken: set[str] = set()
+        self._suffixes: Counter[str] = Counter()
+
+    def take(self, wish: object) -> str:
+        name = stem = str(wish)
+        while name in self._taken:
+            self._suffixes[stem] += 1
+            name = f"{stem}_{self._suffixes[stem]}"
+        self._taken.add(name)
+        return name
+
+
+def _model(graph: ir.Graph, info: ModelInfo, opsets: dict[str, int]) -> ir.Model:
+    functions = [
+        ir.serde.deserialize_function(onnx.FunctionProto.FromString(each))
+        for each in info.functions
+    ]
+    used = {"", *(node.domain for node in walk(graph))}
+    used.update(domain for function in functions for domain in function.opset_imports)
+    graph.opset_imports.update({domain: opsets[domain] for domain in opsets if domain in used})
+    graph.name = info.graph_name or "main"
+    imports = [onnx.helper.make_opsetid(*entry) for entry in graph.opset_imports.items()]
+    needed = onnx.helper.find_min_ir_version_for(imports, ignore_unknown=True)
+    # The runtime that took the source takes its IR version, whatever the opset asks for.
+    is_as_given = opsets[""] == info.opsets.get("")
+    least = _FIRST_IR_WITHOUT_WEIGHTS_AS_INPUTS if is_as_given else needed
+    return ir.Model(
+        graph,
+        ir_version=max(info.ir_version, least),
+        producer_name=info.producer_name,
+        producer_version=info.producer_version,
+        domain=info.domain,
+        model_version=info.model_version,
+        doc_string=info.doc_string,
+        functions=functions,
+        metadata_props=dict(info.metadata),
+    )

@@ -1,0 +1,144 @@
+"""How an operator's wrapper writes itself: its fields are the attributes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import torch
+from torch import nn
+
+from ..errors import ExportError
+from ..ir_tools.editing import Constant, attribute, input_at, make_attribute, set_attribute
+from ..ir_tools.schemas import attribute_types, newest_schema
+from ..ops import dtypes
+from ..ops.base import BRIDGE, CONTEXT_KEYWORDS, Op, Placed
+from ..reading.tensors import to_numpy
+from .emitter import Emitter, number
+from .host_arithmetic import as_tensor
+
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
+
+
+def attributes_of(out: Emitter, wrapper: Op) -> list[ir.Attr]:
+    """All but the subgraphs."""
+    schema = newest_schema(*wrapper.onnx_op)
+    names = list(wrapper.keywords())
+    if schema is None and out.origin:  # Outside the standard, our defaults may be required.
+        names += [name for name in out.origin.attributes if name in vars(wrapper)]
+    values = {
+        name.rstrip("_"): value
+        for name in names
+        if name not in CONTEXT_KEYWORDS
+        and (value := getattr(wrapper, name)) is not None
+        and not isinstance(value, nn.Module)
+    }
+    types = {} if schema is None else attribute_types(schema)
+    _follow_cast(out, wrapper, values, types)
+    return [_attribute(name, value, types.get(name)) for name, value in values.items()]
+
+
+def _follow_cast(out: Emitter, wrapper: Op, values: dict[str, Any], types: dict[str, int]) -> None:
+    cast_to = out.tensors.cast_to
+    if not cast_to or not (isinstance(wrapper, Placed) and wrapper.follows_module):
+        return
+    if wrapper.onnx_op == ("", "ConstantOfShape"):
+        dtype = dtypes.torch_dtype(cast_to)
+        value, largest = values.get("value", torch.zeros(1)).double(), torch.finfo(dtype).max
+        values["value"] = value.clamp(-largest, largest).where(value.isfinite(), value).to(dtype)
+    for name in _TYPE_ATTRIBUTES:
+        # With no dtype of their own, the ...Like operators follow their input.
+        if name in values or (name in types and not wrapper.onnx_op[1].endswith("Like")):
+            values[name] = cast_to
+
+
+def _attribute(name: str, value: Any, declared: int | None) -> ir.Attr:
+    if isinstance(value, torch.Tensor | np.ndarray):
+        proto = onnx.numpy_helper.from_array(to_numpy(value))
+        return ir.AttrTensor(name, ir.serde.deserialize_tensor(proto))
+    if declared == ir.AttributeType.TYPE_PROTO:
+        holder = onnx.helper.make_attribute(name, onnx.TypeProto.FromString(value))
+        return ir.serde.deserialize_attribute(holder)
+    if declared is not None:
+        if declared == ir.AttributeType.INT and value != int(value):
+            raise ExportError(f"Only opset 1 has a fractional {name!r}, such as {value}.")
+        return ir.Attr(name, ir.AttributeType(declared), value)
+    return make_attribute(name, value)
+
+
+def write_bridge_step(out: Emitter, step: Any, args: Sequence[Any]) -> ir.Value:
+    """The steps that conversion added dissolve into the nodes that they came from."""
+    x: Any = args[0]
+    match step.onnx_op:
+        case (_, "ToTensor"):
+            return as_tensor(out, x, out.tensors.following(step.element_type))
+        case (_, "WrapNegative"):
+            indices = out.add("Cast", x, to=dtypes.INT64)
+            is_negative = out.add("Less", indices, 0)
+            wrapped = out.add("Where", is_negative, out.add("Add", indices, step.size), indices)
+            wrapped.meta["wraps"] = (x, step.size)
+            return wrapped
+        case (_, "ConvPad" | "ConvCrop"):
+            node = out.add_node(
+                step.onnx_op[1], args, {}, domain=BRIDGE, ready=attributes_of(out, step)
+            )
+            return node.outputs[0]
+        case (_, "QuantizedWeight"):
+            levels = Constant(
+                step.levels(*(given.tensor for given in args)), step.element_type, x.name
+            )
+            attributes = {name: step.keywords().get(name) for name in step.ATTRIBUTES}
+            inputs = [levels, *args[1:]]
+            return out.add_node("DequantizeLinear", inputs, attributes, domain=step.domain).outputs[
+                0
+            ]
+        case (_, "ScaledSum"):
+            axes = [as_tensor(out, each, dtypes.INT64) for each in args[1:]]
+            attributes = {k: v for k, v in step.keywords().items() if k != "scale"}
+            total = out.add_node("ReduceSum", [x, *axes], attributes).outputs[0]
+            return out.add("Mul", total, number(step.scale, out.tensors.following(dtypes.FLOAT)))
+        case (_, "FakeQuantize"):
+            return _quantize_and_back(out, step, args)
+    return x  # type: ignore[no-any-return]  # ToHost, and changes of layout
+
+
+def _quantize_and_back(out: Emitter, step: Any, args: Sequence[Any]) -> ir.Value:
+    keywords = {k: v for k, v in step.keywords().items() if k not in CONTEXT_KEYWORDS}
+    domain, dtype = keywords.pop("pair_domain", ""), keywords.pop("dequantized_dtype", None)
+    levels = out.add_node("QuantizeLinear", args, keywords, domain=domain).outputs[0]
+    shared = {name: keywords.get(name) for name in ("axis", "block_size")}
+    attributes = {**shared, "output_dtype": dtype}
+    return out.add_node("DequantizeLinear", [levels, *args[1:]], attributes, domain=domain).outputs[
+        0
+    ]
+
+
+def absorb_conv_step(step: ir.Node) -> ir.Value | None:
+    """Puts a ConvPad's or ConvCrop's attributes back on its convolution, and gives the value that
+    then stands for the step's result; None if an edit has parted the two."""
+    source, result = step.inputs[0], step.outputs[0]
+    assert source is not None
+    if step.op_type == "ConvPad":
+        convs, op_type = [use.node for use in result.uses()], "Conv"
+    else:
+        producer = source.producer() if len(source.uses()) == 1 else None
+        convs, op_type = [producer] if producer else [], "ConvTranspose"
+    if not convs or not all(_fits(conv, op_type, step) for conv in convs):
+        return None
+    for conv in convs:
+        del conv.attributes["pads"]
+        for name in ("pads", "auto_pad", "output_shape"):
+            if attribute(step, name) not in (None, "NOTSET"):
+                set_attribute(conv, name, attribute(step, name))
+    return source
+
+
+def _fits(conv: ir.Node, op_type: str, step: ir.Node) -> bool:
+    if conv.op_type != op_type or any(attribute(conv, "pads", (1,))):
+        return False
+    ones = (1,) * len(attribute(conv, "pads")[::2])
+    return input_at(step, 1) in (None, input_at(conv, 2)) and all(
+        tuple(attribute(conv, name, ones)) == tuple(attribute(step, name, ones))
+        for name in ("kernel_shape", "strides", "dilations")
+    )

@@ -1,0 +1,1 @@
+"""Arithmetic, reductions, matrix products, signals and random numbers."""

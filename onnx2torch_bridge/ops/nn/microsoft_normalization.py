@@ -1,0 +1,96 @@
+"""onnxruntime's normalisations with a sum in front."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..base import MICROSOFT, Op, check_choice, op
+from ..precision import widened
+from .normalization import SimplifiedLayerNormalization, inverse_rms, moments
+
+
+@op(domain=MICROSOFT, name="SimplifiedLayerNormalization")
+class MicrosoftSimplifiedLayerNormalization(SimplifiedLayerNormalization):
+    pass
+
+
+class _Skip(Op):
+    """The outputs are the result, the mean, the inverse deviation, and the sum."""
+
+    epsilon: float = 1e-12
+    outputs: int = 1
+
+
+def _sum(input: Tensor, skip: Tensor, bias: Tensor | None) -> Tensor:
+    return input + skip if bias is None else input + bias + skip
+
+
+@op(domain=MICROSOFT)
+class SkipLayerNormalization(_Skip):
+    def forward(
+        self,
+        input: Tensor,
+        skip: Tensor,
+        gamma: Tensor,
+        beta: Tensor | None = None,
+        bias: Tensor | None = None,
+    ) -> Tensor | tuple[Tensor, ...]:
+        total = _sum(input, skip, bias)
+        y = functional.layer_norm(total, total.shape[-1:], gamma, beta, self.epsilon)
+        if self.outputs == 1:
+            return y
+        mean, var = moments(widened(total), (-1,))
+        return (y, mean.float(), torch.rsqrt(var + self.epsilon).float(), total)[: self.outputs]
+
+
+@op(domain=MICROSOFT)
+class SkipSimplifiedLayerNormalization(_Skip):
+    """No mean is subtracted, so that output is zero."""
+
+    def forward(
+        self, input: Tensor, skip: Tensor, gamma: Tensor, bias: Tensor | None = None
+    ) -> Tensor | tuple[Tensor, ...]:
+        total = _sum(input, skip, bias)
+        y = functional.rms_norm(total, total.shape[-1:], gamma, self.epsilon)
+        if self.outputs == 1:
+            return y
+        inverse = inverse_rms(total, (-1,), self.epsilon).float()
+        return (y, torch.zeros_like(inverse), inverse, total)[: self.outputs]
+
+
+@op(domain=MICROSOFT)
+class EmbedLayerNormalization(Op):
+    """BERT's embeddings. The outputs are the result, each sample's token count, and the sum."""
+
+    epsilon: float = 1e-12
+    mask_index_type: int = 1
+    outputs: int = 2
+
+    def __post_init__(self) -> None:
+        check_choice("mask_index_type", self.mask_index_type, 0, 1)
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        segment_ids: Tensor | None,
+        word_embedding: Tensor,
+        position_embedding: Tensor,
+        segment_embedding: Tensor | None,
+        gamma: Tensor,
+        beta: Tensor,
+        mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+    ) -> Tensor | tuple[Tensor, ...]:
+        if position_ids is None:
+            position_ids = torch.arange(input_ids.shape[1], device=input_ids.device)
+        total = functional.embedding(input_ids, word_embedding)
+        total = total + functional.embedding(position_ids, position_embedding)
+        if segment_ids is not None and segment_embedding is not None:
+            total = total + functional.embedding(segment_ids, segment_embedding)
+        elif segment_ids is not None or segment_embedding is not None:
+            raise ValueError("segment_ids and segment_embedding must come together")
+        y = functional.layer_norm(total, total.shape[-1:], gamma, beta, self.epsilon)
+        if self.outputs == 1:
+            return y
+        is_token = torch.zeros_like(input_ids) if mask is None else mask == 1
+        return (y, is_token.sum(1, dtype=torch.int32), total)[: self.outputs]

@@ -1,0 +1,1 @@
+"""Making, casting, reshaping and indexing tensors."""

@@ -1,0 +1,1 @@
+"""oneDNN, Inductor and CUDA graphs, each behind one module."""

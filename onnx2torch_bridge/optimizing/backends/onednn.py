@@ -1,0 +1,164 @@
+"""All uses of torch's private oneDNN operators. Callers ask `supports` first."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from ..replay.cache import BoundedCache
+from ..replay.recording import unrecorded
+
+_ops: Any = torch.ops.mkldnn
+_aten: Any = torch.ops.aten
+_LSTM_MODE = 2
+_SHAPES_PER_LAYER = 32
+
+Ints = Sequence[int]
+PostOp = tuple[str, list[float], str]
+"""An activation by oneDNN's name for it, with its scalars and its algorithm."""
+NO_POST_OP: PostOp = ("none", [], "")
+
+
+@cache
+def has_kernels(dtype: torch.dtype) -> bool:
+    # On Arm these operators go to another library, with other limits.
+    is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    if not (is_x86 and torch.backends.mkldnn.is_available()):
+        return False
+    if dtype == torch.bfloat16:
+        return bool(_ops._is_mkldnn_bf16_supported())
+    if dtype == torch.float16:
+        return bool(_ops._is_mkldnn_fp16_supported())
+    return dtype == torch.float32
+
+
+def supports(x: Tensor, weight: Tensor) -> bool:
+    return (
+        type(x) is Tensor
+        and x.is_cpu
+        and weight.is_cpu
+        and x.dtype == weight.dtype
+        and has_kernels(x.dtype)
+        and x.numel() > 0
+        and weight.numel() > 0
+        and bool(torch.backends.mkldnn.enabled)
+    )
+
+
+def without_wrapper(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The C++ entry of an operator from `torch.ops`, which saves a Python call."""
+    return function._op if isinstance(function, torch._ops.OpOverload) else function
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """Of a convolution over two axes."""
+
+    padding: Ints
+    stride: Ints
+    dilation: Ints
+    groups: int
+    output_padding: Ints | None = None
+    """None unless it is transposed."""
+
+
+class PackedWeights:
+    """One layer's weights in the layouts that oneDNN wants. Copies of it start empty."""
+
+    def __init__(self) -> None:
+        self._by_shape: BoundedCache[Tensor] = BoundedCache(_SHAPES_PER_LAYER)
+        self._by_batch: BoundedCache[list[Tensor]] = BoundedCache(2)
+        self._by_layout: weakref.WeakValueDictionary[bytes, Tensor] = weakref.WeakValueDictionary()
+
+    def __reduce__(self) -> Any:
+        return type(self), ()
+
+    def for_linear(self, weight: Tensor) -> Tensor:
+        """The layout for many rows is as fast for few."""
+        return self._fetch((), lambda: _ops._reorder_linear_weight(weight.flatten(1), 64))
+
+    def for_convolution(
+        self, weight: Callable[[], Tensor], geometry: Geometry, shape: Ints, is_exact: bool = True
+    ) -> Tensor:
+        """The best layout depends on the input's size; with another, every call would repack."""
+        rest = (geometry.stride, geometry.dilation, geometry.groups, list(shape))
+
+        def pack() -> Any:
+            image = weight()
+            if geometry.output_padding is None:
+                return _ops._reorder_convolution_weight(image, geometry.padding, *rest)
+            return _ops._reorder_convolution_transpose_weight(
+                image, geometry.padding, geometry.output_padding, *rest
+            )
+
+        # Until a shape recurs, the layout for a similar one will do, which saves packing.
+        rough = (-1, *(size.bit_length() for size in shape))
+        return self._fetch(tuple(shape) if is_exact else rough, pack)
+
+    def for_lstm(self, weights: Callable[[], list[Tensor]], shape: Ints) -> list[Tensor]:
+        """W, R and the two biases of one direction. oneDNN's layout depends on the batch size."""
+
+        def pack() -> list[Tensor]:
+            w, r, *biases = weights()
+            settings = (r.shape[1], False, True, False, list(shape))
+            return [*_ops._reorder_mkldnn_rnn_layer_weight(w, r, *settings), *biases]
+
+        return self._by_batch.fetch(shape[1], pack)
+
+    def _fetch(self, key: tuple[int, ...], pack: Callable[[], Tensor]) -> Tensor:
+        def packed_once() -> Tensor:
+            with unrecorded():
+                packed = pack()
+                layout = _ops._get_mkldnn_serialized_md(packed).numpy().tobytes()
+            return self._by_layout.setdefault(layout, packed)
+
+        return self._by_shape.fetch(key, packed_once)
+
+
+def linear(x: Tensor, packed: Tensor, bias: Tensor | None, post_op: PostOp) -> Tensor:
+    y: Tensor = _ops._linear_pointwise.default(x, packed, bias, *post_op)
+    return y
+
+
+def lstm(x: Tensor, weights: list[Tensor], h: Tensor, c: Tensor, backwards: bool) -> list[Tensor]:
+    """One direction. Gives every step's hidden state, the last one, and the last cell state."""
+    layer = (_LSTM_MODE, h.shape[1], 1, True, False, False, False)
+    return list(_aten.mkldnn_rnn_layer(x, *weights, h, c, backwards, [], *layer)[:3])
+
+
+def convolve(
+    x: Tensor, packed: Tensor, bias: Tensor | None, geometry: Geometry, post_op: PostOp
+) -> Tensor:
+    """Takes and gives channels-last images."""
+    rest = (geometry.stride, geometry.dilation, geometry.groups, *post_op)
+    if geometry.output_padding is None:
+        y = _ops._convolution_pointwise.default(x, packed, bias, geometry.padding, *rest)
+    else:
+        y = _ops._convolution_transpose_pointwise.default(
+            x, packed, bias, geometry.padding, geometry.output_padding, *rest
+        )
+    return cast(Tensor, y)
+
+
+def convolve_add(
+    x: Tensor,
+    packed: Tensor,
+    bias: Tensor | None,
+    geometry: Geometry,
+    other: Tensor,
+    *,
+    relu: bool,
+    in_place: bool,
+) -> Tensor:
+    """`other` has the shape and the layout of the result, and with `in_place` becomes it."""
+    rest = (packed, bias, geometry.padding, geometry.stride, geometry.dilation, geometry.groups)
+    post_ops: tuple[Any, ...] = ("add", None, "relu" if relu else None, [], None)
+    if in_place:
+        y = _ops._convolution_pointwise_.binary(other, x, *rest, *post_ops)
+    else:
+        y = _ops._convolution_pointwise.binary(x, other, *rest, *post_ops)
+    return cast(Tensor, y)

@@ -1,0 +1,141 @@
+"""Copies a module into a graph for rewriting, with constants and callees in the nodes."""
+
+import copy
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, fx, nn
+
+from ..errors import InputError
+from ..module.converted import Subgraph
+from ..module.hooks import has_forward_hooks
+from ..module.origin import ELEMENT_TYPE, ORIGIN
+from ..module.scope import Scope
+from ..ops.base import BUILT_IN, Op
+from .graph import STRETCH, Foreign, is_foreign
+from .replay.listing import mapped
+
+_STOCK_LAYERS = (
+    *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+    *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm),
+    *(nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d),
+    *(nn.Linear, nn.Embedding, nn.Dropout, nn.Identity),
+)
+
+
+class Flattener:
+    """`finish` turns the graph of a branch or a loop's body into the module that runs it."""
+
+    def __init__(self, finish: Callable[[fx.Graph], nn.Module]) -> None:
+        self._finish = finish
+        self._copies: dict[int, Any] = {}
+        """By the original's id, as deepcopy keeps them, so that tied weights stay tied."""
+
+    def flatten(self, module: fx.GraphModule) -> fx.Graph:
+        for path, part in module.named_modules() if getattr(module, "_watched", ()) else ():
+            if isinstance(part, Scope) and (part._forward_hooks or part._forward_pre_hooks):
+                raise InputError(f"The block {path!r} has a hook. Remove it, or hook a layer.")
+        graph = fx.Graph()
+        values: dict[fx.Node, Any] = {}
+        stretch = 0
+        for node in module.graph.nodes:
+            if node.op == "get_attr":
+                values[node] = self._constant(_member(module, node))
+                continue
+            args, kwargs = mapped(
+                lambda arg: values[arg] if isinstance(arg, fx.Node) else arg,
+                (node.args, node.kwargs),
+            )
+            is_call = node.op.startswith("call")
+            kind, target = node.op, node.target
+            if is_call:
+                kind, target = "call_function", self._callee(module, node)
+            values[node] = made = graph.create_node(kind, target, args, kwargs, name="step")
+            made.meta.update({ORIGIN: node.meta.get(ORIGIN), STRETCH: stretch})
+            stretch += is_foreign(made)
+        return graph
+
+    def _callee(self, module: fx.GraphModule, node: fx.Node) -> Any:
+        if node.op == "call_module":
+            called = _member(module, node)
+            if node.kwargs or isinstance(called, Subgraph) or not _is_understood(called):
+                return Foreign(self._foreign_copy(called))
+            if id(called) not in self._copies:
+                self._copies[id(called)] = self._own_copy(called)
+            return self._copies[id(called)]
+        if node.op == "call_method":
+            return torch.clone if node.target == "clone" else Foreign(node.target)
+        is_ours = ELEMENT_TYPE in node.meta or node.target is operator.getitem
+        return node.target if is_ours else Foreign(node.target)
+
+    def _constant(self, value: Any) -> Any:
+        if id(value) not in self._copies:
+            if isinstance(value, Tensor):
+                self._copies[id(value)] = value.detach().clone()
+            elif isinstance(value, np.ndarray):
+                self._copies[id(value)] = value.copy()
+            else:
+                return copy.deepcopy(value, self._copies)
+        return self._copies[id(value)]
+
+    def _own_copy(self, module: nn.Module) -> nn.Module:
+        """Far quicker than deepcopy. Weights become plain tensors."""
+        if getattr(module, "random", False):
+            return self._foreign_copy(module)  # It may hold a generator.
+        other = object.__new__(type(module))
+        state = vars(other)
+        state.update(vars(module), training=False)
+        state.update({name: each.copy() for name, each in state.items() if type(each) is dict})
+        for name in ("_parameters", "_buffers"):
+            state[name] = {key: self._constant(each) for key, each in state[name].items()}
+        state["_modules"] = children = {
+            name: self._finish(self.flatten(child))
+            if isinstance(child, Subgraph)
+            else child and self._own_copy(child)
+            for name, child in module._modules.items()
+        }
+        for flag in ("random", "reads_data", "holds_foreign"):
+            if any(getattr(child, flag, False) for child in children.values()):
+                state[flag] = True
+        return other
+
+    def _foreign_copy(self, module: nn.Module) -> nn.Module:
+        memo: dict[int, Any] = {}
+        for part in module.modules():
+            # A hook reports to its owner, and not to a copy of that.
+            hooks = (*part._forward_hooks.values(), *part._forward_pre_hooks.values())
+            memo.update({id(hook): hook for hook in hooks})
+            # Pruning and weight_norm leave computed tensors about, which deepcopy refuses.
+            computed = (v for v in vars(part).values() if isinstance(v, Tensor) and not v.is_leaf)
+            memo.update({id(tensor): tensor.detach().clone() for tensor in computed})
+        key = -id(module)
+        if key not in self._copies:
+            self._copies[key] = copy.deepcopy(module, memo).eval()
+        other: nn.Module = self._copies[key]
+        return other
+
+
+def _member(module: nn.Module, node: fx.Node) -> Any:
+    return operator.attrgetter(str(node.target))(module)
+
+
+def _is_understood(module: nn.Module) -> bool:
+    """Whether it is sure to compute what its class says. Subgraphs answer for their own nodes."""
+    if has_forward_hooks(module):
+        return False
+    if isinstance(module, Subgraph):
+        return True
+    is_built_in = isinstance(module, Op) and type(module) is BUILT_IN.get(
+        getattr(module, "onnx_op", ("", ""))
+    )
+    if not is_built_in and type(module) not in _STOCK_LAYERS:
+        return False
+    tensors = (*module._parameters.values(), *module._buffers.values())
+    return (
+        all(type(each) in (Tensor, nn.Parameter, type(None)) for each in tensors)
+        and getattr(module, "max_norm", None) is None
+        and all(child is None or _is_understood(child) for child in module._modules.values())
+    )

@@ -1,0 +1,60 @@
+"""LSTM on oneDNN, with its weights packed once."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...ops.base import first
+from ...ops.nn.recurrent import LSTM
+from ..backends import onednn
+from ..graph import Kernel
+from ..replay.recording import as_one_step
+
+_FEWEST_STEPS = 4
+
+
+@dataclass(eq=False)
+class PackedLSTM(Kernel):
+    """Stands for an LSTM with the usual activations, time first, and no lengths or peepholes."""
+
+    plain: LSTM
+    weights: tuple[Tensor, Tensor, Tensor | None]
+    dtype: torch.dtype = torch.float32
+    """The type that it computes in."""
+    _packed: list[onednn.PackedWeights] = field(init=False)
+    fresh = False
+
+    def __post_init__(self) -> None:
+        self._packed = [onednn.PackedWeights() for _ in self.weights[0]]
+
+    def __call__(self, x: Tensor, h: Tensor | None = None, c: Tensor | None = None) -> Any:
+        w, r, _ = self.weights
+        is_long = x.ndim == 3 and len(x) >= _FEWEST_STEPS and x.shape[2] == w.shape[2]
+        if is_long and onednn.supports(x, w) and onednn.has_kernels(self.dtype):
+            zeros = x.new_zeros(len(w), x.shape[1], r.shape[2])
+            states = [zeros if given is None else given for given in (h, c)]
+            if all((each.shape, each.dtype) == (zeros.shape, x.dtype) for each in states):
+                return as_one_step(self._run, x, *states)
+        return self.plain.forward(x, *self.weights, None, h, c)
+
+    def _run(self, *inputs: Tensor) -> Any:
+        x, h, c = (each.to(self.dtype).contiguous() for each in inputs)
+        results = []
+        for index, packed in enumerate(self._packed):
+            backwards = index == 1 or self.plain.direction == "reverse"
+            weights = packed.for_lstm(partial(self._in_torchs_order, index), x.shape)
+            y, *last = onednn.lstm(x, weights, h[index], c[index], backwards)
+            results.append((y, *(each.view_as(h[index]) for each in last)))
+        columns = list(zip(*results, strict=True))[: self.plain.outputs]
+        stacked = [torch.stack(parts, int(i == 0)).float() for i, parts in enumerate(columns)]
+        return first(len(stacked), *stacked)
+
+    def _in_torchs_order(self, index: int) -> list[Tensor]:
+        w, r, b = self.weights
+        biases = w.new_zeros(2, w.shape[1]) if b is None else b[index].view(2, -1)
+        order = list(LSTM.torch_gate_order)
+        gates = (each.unflatten(0, (4, -1))[order] for each in (w[index], r[index], *biases))
+        return [each.flatten(0, 1).to(self.dtype) for each in gates]

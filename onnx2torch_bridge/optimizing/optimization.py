@@ -1,0 +1,52 @@
+"""optimize(): flatten, rewrite, and cut into segments."""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from ..conversion import converting
+from ..errors import InputError
+from ..module.converted import ConvertedModule
+from .flattening import Flattener
+from .module import OptimizedModule
+from .options import Options
+from .replay.program import Program
+from .rewrites import REWRITES
+from .rewrites.results import release_results
+
+_DTYPES = (None, torch.float32, torch.bfloat16, torch.float16)
+
+
+def optimize(
+    model: ConvertedModule, *, compile: bool = False, dtype: torch.dtype | None = None
+) -> OptimizedModule:
+    """Makes a faster copy of a converted model, for inference on the device that it is on.
+
+    Args:
+        model: What `convert` returned, perhaps trained or edited since. It is never changed.
+        compile: Whether to compile for the first shapes that the copy is called with. On the CPU
+            that takes a C++ compiler, and up to a minute a shape.
+        dtype: torch.bfloat16 or torch.float16, to run convolutions and matrix products in that
+            type. Inputs and outputs keep their declared types.
+    """
+    _check(model, dtype)
+    options = Options(compile, None if dtype == torch.float32 else dtype)
+
+    def rewritten(graph: fx.Graph) -> fx.Graph:
+        for rewrite in REWRITES:
+            rewrite(graph, options)
+        return graph
+
+    with converting(), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        flattener = Flattener(lambda body: Program(rewritten(body), options))
+        graph = rewritten(flattener.flatten(model))
+        release_results(graph)
+        return OptimizedModule(model, Program(graph, options))
+
+
+def _check(model: Any, dtype: Any) -> None:
+    if not isinstance(model, ConvertedModule):
+        raise InputError(f"optimize takes what convert returns, not a {type(model).__name__}.")
+    if dtype not in _DTYPES:
+        raise InputError(f"dtype must be torch.bfloat16, float16 or float32, not {dtype!r}.")

@@ -1,0 +1,1 @@
+"""Runs a rewritten graph, and replays its torch calls for shapes that recur."""

@@ -1,0 +1,119 @@
+"""Activations, spelled out or not, as the one kernel that a layer can take in."""
+
+from math import isclose
+from typing import Any
+
+from torch import Tensor, fx, nn
+
+from ...ops.math.elementwise import Add, Clip, Div, Mul, Sub
+from ...ops.nn import activations as ops
+from ..graph import STRETCH, become, calls, nodes_calling
+from ..kernels.float_layers import Convolution, Layer, Linear
+from ..kernels.pointwise import Activation
+from ..options import Options
+
+_PLAIN = {
+    ops.Relu: Activation("relu"),
+    ops.Sigmoid: Activation("sigmoid"),
+    ops.Tanh: Activation("tanh"),
+    ops.HardSwish: Activation("hardswish"),
+    ops.MicrosoftGelu: Activation("gelu", approximate="none"),
+}
+_RELU6 = Activation("hardtanh", (0.0, 6.0))
+_GATES = {Activation("sigmoid"): "swish", Activation("hardsigmoid"): "hardswish"}
+_DEEPEST_SEARCH = 8
+
+
+def recognise_activations(graph: fx.Graph, options: Options) -> None:
+    for node in graph.nodes:
+        if activation := _activation_of(node):
+            become(node, activation, node.args[0])
+    for node in nodes_calling(graph, Mul, Div):
+        found = _sixth(node) or _gated(node)
+        # Foreign code in between might have written to the input.
+        if found and all(u.meta[STRETCH] == node.meta[STRETCH] for u in found[1].users):
+            become(node, Activation(found[0]), found[1])
+
+
+def _activation_of(node: Any) -> Activation | None:
+    op = node.target
+    if calls(node, ops.Gelu):
+        return Activation("gelu", approximate=op.approximate)
+    if calls(node, ops.LeakyRelu):
+        return Activation("leaky_relu", (op.alpha,))
+    if calls(node, ops.Swish) and op.alpha == 1:
+        return Activation("swish")
+    # Files hold a sixth to six digits or more.
+    if calls(node, ops.HardSigmoid) and op.beta == 0.5 and isclose(op.alpha, 1 / 6, rel_tol=3e-6):
+        return Activation("hardsigmoid")
+    if calls(node, Clip) and len(node.args) == 3:
+        low, high = node.args[1:]
+        if isinstance(low, float) and isinstance(high, float) and -6e4 < low < high < 6e4:
+            return Activation("hardtanh", (low, high))
+    return _PLAIN.get(type(op))
+
+
+def _sixth(node: Any) -> tuple[str, Any] | None:
+    """relu6(x + 3) / 6, and x * relu6(x + 3) / 6."""
+    if calls(node, Div):
+        source = node.args[0] if _is_number(node.args[1], 6, node.args[0]) else None
+    else:
+        source = _beside(node, 1 / 6)
+    if (x := _shifted_and_clipped(source)) is not None:
+        return "hardsigmoid", x
+    for x, gate in _operands(source, Mul):
+        if isinstance(x, fx.Node) and _shifted_and_clipped(gate) is x:
+            return "hardswish", x
+    return None
+
+
+def _gated(node: Any) -> tuple[str, Any] | None:
+    """x * sigmoid(x), and x * hardsigmoid(x)."""
+    for x, gate in _operands(node, Mul):
+        if calls(gate, Activation) and gate.target in _GATES and gate.args[0] is x:
+            return _GATES[gate.target], x
+    return None
+
+
+def _shifted_and_clipped(node: Any) -> Any:
+    if calls(node, Activation) and node.target == _RELU6 and calls(node.args[0], Add):
+        return _beside(node.args[0], 3)
+    return None
+
+
+def _operands(node: Any, cls: type) -> list[tuple[Any, ...]]:
+    return [node.args, node.args[::-1]] if calls(node, cls) else []
+
+
+def _beside(node: Any, number: float) -> Any:
+    """The operand that is combined with this number."""
+    pairs = _operands(node, type(node.target))
+    return next((x for x, other in pairs if _is_number(other, number, x)), None)
+
+
+def _is_number(value: Any, number: float, partner: Any) -> bool:
+    return (
+        isinstance(partner, fx.Node)
+        and is_scalar_for(value, partner)
+        and isclose(value.item(), number, rel_tol=1e-6)
+    )
+
+
+def is_scalar_for(value: Any, partner: Any) -> bool:
+    """Whether it is one constant float, which broadcasting with the partner adds no axis for."""
+    is_float = isinstance(value, Tensor) and value.is_floating_point() and not value.is_meta
+    return is_float and value.numel() == 1 and value.ndim <= least_rank(partner)
+
+
+def least_rank(value: Any, depth: int = _DEEPEST_SEARCH) -> int:
+    """A rank that the value is sure to reach, whatever the file or the user's edits say."""
+    if isinstance(value, Tensor):
+        return value.ndim
+    if calls(value, Convolution, Linear):
+        layer: Layer = value.target
+        return layer.weight.ndim if calls(value, Convolution) else 1
+    if calls(value, nn.BatchNorm2d):
+        return 4
+    if depth and calls(value, Add, Sub, Mul, Div, Activation):
+        return max(least_rank(arg, depth - 1) for arg in value.args)
+    return 0

@@ -1,0 +1,75 @@
+"""Attention and norms of language models on the CPU, with few calls for each token."""
+
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from ...ops.attention.group_query_attention import GroupQueryAttention
+from ..backends.quantized_operators import is_x86
+from ..graph import STRETCH, become, insert, insert_item, nodes_calling
+from ..kernels.decoding import AttendToCache, FullLength, RootMeanSquareNorm, Turn
+from ..kernels.float_layers import Linear
+from ..kernels.token_linear import in_panels
+from ..options import Options
+from .int8_weights import is_constant
+from .projections import merge_projections
+
+_FLOATS = (torch.float32, torch.float64)
+_LEAST_TOKEN_WEIGHTS = 1 << 15
+"""With fewer, F.linear is the quicker."""
+
+
+def shorten_decoding(graph: fx.Graph, options: Options) -> None:
+    for node in nodes_calling(graph, nn.RMSNorm):
+        weight, epsilon = node.target.weight, node.target.eps
+        if is_constant(weight, *_FLOATS) and weight.ndim == 1 and (epsilon or 0) > 0:
+            become(node, RootMeanSquareNorm(weight, epsilon), *node.args)
+    shared: dict[Any, Any] = {}
+    for node in nodes_calling(graph, GroupQueryAttention):
+        if _is_simple(node.target, *node.args):
+            _shorten(node, shared)
+    if shared:  # Now, before its activation sets a gate apart from the projection beside it.
+        merge_projections(graph, options)
+
+
+def shorten_token_products(graph: fx.Graph, options: Options) -> None:
+    if not (is_x86() and any(nodes_calling(graph, AttendToCache))):
+        return
+    nodes = [
+        node
+        for node in nodes_calling(graph, Linear)
+        if is_constant(weight := node.target.weight, torch.float32)
+        and weight.numel() >= _LEAST_TOKEN_WEIGHTS
+    ]
+    for node, layer in zip(nodes, in_panels([node.target for node in nodes]), strict=True):
+        node.target = layer
+
+
+def _is_simple(op: GroupQueryAttention, *args: Any) -> bool:
+    _, key, value, past_key, past_value, _, _, cos, sin, *extras = (*args, None, None)
+    if op.outputs != 3 or op.softcap or op.smooth_softmax == 1 or (key is None) != (value is None):
+        return False
+    if past_key is None or past_value is None or any(each is not None for each in extras):
+        return False
+    if is_constant(cos, *_FLOATS) and is_constant(sin, cos.dtype):
+        return cos.shape == sin.shape and cos.ndim == 2
+    return not op.do_rotary
+
+
+def _shorten(node: Any, shared: dict[Any, Any]) -> None:
+    """All layers share the reading of the length, and the rotation."""
+    op, (last_positions, total) = node.target, node.args[5:7]
+    key: Any = (id(last_positions), total, node.meta[STRETCH])
+    if key not in shared:
+        shared[key] = insert(node, FullLength(), last_positions, total)
+    length, factors, table = shared[key], (None, None), None
+    if op.do_rotary:
+        cos, sin = node.args[7:9]
+        layout = (bool(op.rotary_interleaved), op.num_heads + op.kv_num_heads, op.kv_num_heads)
+        key, table = (length, id(cos), id(sin), layout), tuple(cos.shape)
+        if key not in shared:
+            turn = insert(node, Turn(cos, sin, *layout), length)
+            shared[key] = (insert_item(node, turn, 0), insert_item(node, turn, 1))
+        factors = shared[key]
+    become(node, AttendToCache(op, table), length, *factors, *node.args)

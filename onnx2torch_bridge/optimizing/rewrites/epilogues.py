@@ -1,0 +1,25 @@
+"""Moves a residual addition, and then an activation, into the layer that they follow."""
+
+from dataclasses import replace as changed
+
+from torch import fx
+
+from ...ops.math.elementwise import Add, Sum
+from ..graph import become, calls, nodes_calling, only_user, other_operand, replace
+from ..kernels.float_layers import Convolution, Linear
+from ..kernels.pointwise import Activation
+from ..options import Options
+
+
+def fuse_epilogues(graph: fx.Graph, options: Options) -> None:
+    for node in nodes_calling(graph, Convolution, Linear):
+        if node.target.activation:
+            continue
+        user = only_user(node)
+        if calls(user, Activation):
+            node.target = changed(node.target, activation=user.target)
+            replace(user, node)
+        elif calls(user, Add, Sum) and len(user.args) == 2 and len(node.args) == 1:
+            # The layer moves down to the addition, where this loop meets it again.
+            user.meta.update(node.meta)
+            become(user, node.target, node.args[0], other_operand(user, node))

@@ -1,1 +1,0 @@
-"""From a module to ONNX, and to Python source."""
