@@ -4,7 +4,6 @@ import gc
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import cache
 
 import torch
 
@@ -12,9 +11,9 @@ from .errors import InputError, UnsupportedError
 from .lowering.batch_check import check_batching
 from .lowering.builder import lower
 from .module.converted import ConvertedModule
-from .passes.batching import baked_batch_size
+from .passes.batching import baked_batch_size, free_batch
 from .passes.pipeline import expose, prepare
-from .reading.sources import Source, read_model
+from .reading.sources import Source, opened_model
 
 _CPU = torch.device("cpu")
 
@@ -47,11 +46,10 @@ def convert(
         base_dir: The folder of the external data. A model given in memory reads none without it.
     """
     target = usable_device(device)
-    _let_glibc_keep_memory()
-    with converting():
-        model = read_model(source, base_dir=base_dir, mmap=mmap)
+    with converting(), opened_model(source, base_dir=base_dir, mmap=mmap) as model:
         declared = expose(model, _names("inputs", inputs), _names("outputs", outputs))
-        signature = prepare(model, declared, dynamic_batch=dynamic_batch, trainable=trainable)
+        resize = free_batch if dynamic_batch else None
+        signature = prepare(model, declared, resize=resize, trainable=trainable)
         if not dynamic_batch:
             return lower(model, signature, target)
         module = lower(model, signature, _CPU)
@@ -73,15 +71,6 @@ def usable_device(device: torch.device | str | None) -> torch.device:
         reason = str(error).partition("\n")[0].partition(". ")[0]
         raise UnsupportedError(f"The device {str(device)!r} is not available: {reason}.") from error
     return target
-
-
-@cache
-def _let_glibc_keep_memory() -> None:
-    """glibc reuses blocks up to the size of the largest that was ever freed, to at most 32 MB.
-
-    Larger ones go back to the system, and each call then pays for their page faults again.
-    """
-    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
 
 
 @contextmanager

@@ -25,6 +25,20 @@ class ExportError(BridgeError):
     """A module cannot be written in the form that was asked for."""
 
 
+RUN_FAILURES = (RuntimeError, ValueError, TypeError, LookupError, ArithmeticError)
+"""What an operator may raise on inputs that do not fit it."""
+
+
+def blame_node(error: Exception, node: object) -> None:
+    """Raises a NodeError that names the node, if one is known. Otherwise raise `error` again."""
+    if node is None or isinstance(error, NodeError):
+        return
+    if type(error).__module__ == "builtins":
+        raise NodeError(f"Running {node} failed: {error}") from error
+    # Callers catch these by type: running out of memory, or tracing that needs real data.
+    error.add_note(f"While running {node}.")
+
+
 def printable(text: str) -> str:
     """Spells out control characters, so that the text is one line and no terminal obeys it."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

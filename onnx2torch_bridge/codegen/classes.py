@@ -148,9 +148,8 @@ class Classes:
         main = Plan(module).main
         is_variadic = any(str(node.target).startswith("*") for node in main.parameters)
         if is_variadic or type(module.graph._codegen) is not CodeGen:
-            raise ExportError(
-                f"Cannot write {constructors.describe(module, path)}: it packs or unpacks its arguments."
-            )
+            name = constructors.describe(module, path)
+            raise ExportError(f"Cannot write {name}: it packs or unpacks its arguments.")
         naming = interface.input_names if is_model else interface.subgraph_names
         main.names = naming(main.parameters)
         self._functions[path] = (module, main)

@@ -9,7 +9,8 @@ import torch
 
 from ..errors import InvalidModelError, node_label
 from ..ops import dtypes
-from ..ops.registry import CUSTOM, Convention, convention, find
+from ..ops.base import Op
+from ..ops.registry import CUSTOM, Convention, convention, find, traits
 from ..reading.structure import subgraphs as subgraphs
 from ..reading.tensors import Data
 from ..reading.value_types import is_map
@@ -109,6 +110,16 @@ def is_op(node: ir.Node | None, *op_types: str, domain: str = "") -> bool:
     if node is None or node.op_type not in op_types or node.domain != domain:
         return False
     return not is_custom(node)
+
+
+def traits_of(node: ir.Node) -> type[Op]:
+    return traits(node.domain, node.op_type)
+
+
+def moved_inputs(node: ir.Node) -> Sequence[ir.Value | None]:
+    """The inputs whose elements an operator that only moves elements takes."""
+    takes = convention_of(node)
+    return node.inputs if takes and takes.variadic else node.inputs[:1]
 
 
 def convention_of(node: ir.Node) -> Convention | None:

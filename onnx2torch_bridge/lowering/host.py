@@ -18,10 +18,20 @@ import torch
 from numpy.typing import NDArray
 from torch import fx
 
-from ..ir_tools.editing import Constant, attribute, convention_of, is_op, rank, walk
+from ..ir_tools.editing import (
+    Constant,
+    attribute,
+    convention_of,
+    is_op,
+    moved_inputs,
+    rank,
+    traits_of,
+    walk,
+)
 from ..ir_tools.wrappers import given_inputs, run_wrapper, wants_host
 from ..module.origin import ELEMENT_TYPE, ORIGIN, Origin
 from ..ops import dtypes, host
+from ..passes.folding import LARGEST_FOLD, result_size
 
 LARGEST = 64
 """Elements in a value on the host."""
@@ -30,10 +40,6 @@ _INTEGERS = (dtypes.INT64, dtypes.INT32)
 _FLOATS = (dtypes.FLOAT, dtypes.DOUBLE)
 HOST_TYPES = (*_INTEGERS, *_FLOATS, dtypes.BOOL)
 
-_MOVES = (
-    *("Gather", "Slice", "Concat", "Unsqueeze", "Squeeze", "Reshape", "Transpose", "Flatten"),
-    "Split",
-)
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Add": operator.add,
     "Sub": operator.sub,
@@ -55,7 +61,7 @@ _TESTS: dict[str, Callable[..., Any]] = {
 }
 _ROUNDINGS: dict[str, Callable[..., Any]] = {"Floor": math.floor, "Ceil": math.ceil}
 _ELEMENTWISE = (*_ARITHMETIC, *_TESTS, *_ROUNDINGS, "Div", "Mod", "Sqrt", "Cast", "Where")
-_OPERATORS = (*_MOVES, *_ELEMENTWISE, "ReduceProd", "ConstantOfShape", "Expand", "Range")
+_OPERATORS = (*_ELEMENTWISE, "ReduceProd", "ConstantOfShape", "Range")
 # These give no negative result from operands that are not negative.
 _KEEP_SIGN = (operator.add, operator.mul, operator.floordiv, operator.mod, torch.sym_min)
 
@@ -91,12 +97,16 @@ class HostTuple:
 Host = HostArray | HostTuple
 
 
+def _has_host_form(node: ir.Node) -> bool:
+    return traits_of(node).moves_elements or is_op(node, *_OPERATORS)
+
+
 def wanted_on_host(graph: ir.Graph) -> set[ir.Value]:
     """The values that end up, through operators that can run on the host, as sizes or branches."""
     wanted: set[ir.Value] = set()
     for node in walk(graph, backwards=True):
         takes = convention_of(node)
-        passes_on = is_op(node, *_OPERATORS) and not wanted.isdisjoint(node.outputs)
+        passes_on = _has_host_form(node) and not wanted.isdisjoint(node.outputs)
         for index, value in enumerate(node.inputs):
             if value and (passes_on or (takes and wants_host(takes.slot(index), rank=0))):
                 wanted.add(value)
@@ -160,7 +170,7 @@ class HostEmitter:
         return HostTuple(self._item(sizes, part) if node.attributes else sizes, dtypes.INT64)
 
     def can_run(self, node: ir.Node) -> bool:
-        return is_op(node, *_OPERATORS) and None not in given_inputs(node)[:3]
+        return _has_host_form(node) and None not in given_inputs(node)[:3]
 
     def run(self, node: ir.Node, inputs: list[Host | None]) -> list[Host] | None:
         """The node's outputs, or None if it is to run on tensors."""
@@ -169,7 +179,7 @@ class HostEmitter:
         try:
             if any(isinstance(each, HostTuple) for each in inputs):
                 result = self._on_tuples(inputs)
-            elif node.op_type in _MOVES:
+            elif traits_of(node).moves_elements:
                 return self._move(inputs)
             elif node.op_type in _ELEMENTWISE:
                 result = self._elementwise(arrays)
@@ -216,7 +226,7 @@ class HostEmitter:
         for index, array in enumerate(inputs):
             if not isinstance(array, HostArray):
                 tensors.append(None)
-            elif index == 0 or self._node.op_type == "Concat":
+            elif index < len(moved_inputs(self._node)):
                 numbers = torch.arange(len(items), len(items) + array.items.size)
                 tensors.append(numbers.reshape(array.items.shape))
                 items.extend(array.items.flat)
@@ -224,6 +234,8 @@ class HostEmitter:
                 tensors.append(array.tensor())
             else:
                 return None
+        if result_size(self._node, [each for each in tensors if each is not None]) > LARGEST_FOLD:
+            return None
         results = run_wrapper(self._node, tensors)
         if inputs[0] is None or any(result.numel() > LARGEST for result in results):
             return None

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx.graph import PythonCode
 
-from ..errors import NodeError
+from ..errors import RUN_FAILURES, blame_node
 from ..ops import dtypes
 from ..reading.signature import Signature
 from ..reading.value_types import with_floats
@@ -145,7 +145,7 @@ def _guarded(generated: Callable[..., Any], inputs: tuple[Input, ...]) -> Callab
             if self._watched:
                 return run_through_scopes(self, generated, values)
             return generated(self, *values)
-        except (RuntimeError, ValueError, TypeError, LookupError, ArithmeticError) as error:
+        except RUN_FAILURES as error:
             if not torch.compiler.is_dynamo_compiling():  # It cannot read tracebacks.
                 _blame(error)
             raise
@@ -167,13 +167,7 @@ def _blame(error: Exception) -> None:
             if index is not None:
                 origin = list(module.graph.nodes)[index].meta.get(ORIGIN, origin)
         trace = trace.tb_next
-    if origin is None or isinstance(error, NodeError):
-        return
-    if type(error).__module__ != "builtins":
-        # Callers catch these by type: running out of memory, or tracing that needs real data.
-        error.add_note(f"While running {origin}.")
-        return
-    raise NodeError(f"Running {origin} failed: {error}") from error
+    blame_node(error, origin)
 
 
 def _generated_code(module: Subgraph) -> CodeType:

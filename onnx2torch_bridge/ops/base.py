@@ -61,6 +61,19 @@ class Op(nn.Module):
     """
 
     onnx_op: ClassVar[tuple[str, str]]
+
+    # Traits, which passes ask about. Each default is the one under which a pass does nothing.
+    elementwise: ClassVar[bool] = False
+    """Whether each element of the result depends only on those at its place, after broadcasting."""
+    moves_elements: ClassVar[bool] = False
+    """Whether it only copies elements of its first input, or of all inputs if they are variadic."""
+    keeps_elements: ClassVar[bool] = False
+    """Whether it moves each element exactly once, so that a weight is still that weight."""
+    fresh: ClassVar[bool] = False
+    """Whether its results never share memory with its inputs."""
+    blocks_gradients: ClassVar[bool] = False
+    foldable: ClassVar[bool] = False
+    """Whether to compute it while converting, if it is neither elementwise nor a move."""
     random: ClassVar[bool] = False
     reads_data: ClassVar[bool] = False
     """Whether it must wait for the device, because a shape or a branch depends on values."""
@@ -104,6 +117,14 @@ def _shown(value: object) -> str:
 
 def _is_default(value: object, default: object) -> bool:
     return default is not MISSING and type(value) is type(default) and value == default
+
+
+class Elementwise(Op):
+    elementwise = fresh = True
+
+
+class Rearranging(Op):
+    moves_elements = keeps_elements = True
 
 
 class Placed(Op):

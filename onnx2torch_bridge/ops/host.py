@@ -36,6 +36,8 @@ class ToTensor(Placed):
 
     element_type: int
 
+    fresh = True
+
     def __post_init__(self) -> None:
         self.place(self.element_type)
 

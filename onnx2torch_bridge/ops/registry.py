@@ -52,6 +52,11 @@ def find(domain: str, op_type: str) -> type[nn.Module] | None:
     return CUSTOM.get((domain, op_type)) or built_in().get((domain, op_type))
 
 
+def traits(domain: str, op_type: str) -> type[Op]:
+    """The class to ask for an operator's traits. Nothing is assumed of a user's own."""
+    return Op if (domain, op_type) in CUSTOM else built_in().get((domain, op_type), Op)
+
+
 @dataclass(frozen=True)
 class Convention:
     """What a class takes: `keywords` to build it, and one slot per input to call it."""

@@ -18,6 +18,7 @@ from ..ir_tools.editing import (
     is_op,
     label,
     subgraphs,
+    traits_of,
     walk,
 )
 from ..ops import dtypes
@@ -30,12 +31,6 @@ from .provenance import Provenance
 _LARGEST_NON_WEIGHT = 1024
 """Elements. Shapes, axes and scalars are read even when weights are not."""
 
-# No gradient passes through these.
-_OPAQUE = (
-    *("Shape", "Size", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "ArgMax"),
-    *("ArgMin", "NonZero", "IsNaN", "IsInf", "NonMaxSuppression", "EyeLike", "Bernoulli"),
-    *("RandomNormalLike", "RandomUniformLike", "Multinomial", "Floor", "Ceil", "Round", "Sign"),
-)
 _LAYERS = ("Conv", "ConvTranspose", "MatMul", "Gemm", "LSTM", "GRU", "RNN")
 
 
@@ -119,7 +114,9 @@ def _stems_from_initializer(value: ir.Value | None) -> bool:
 def _reached_by_gradients(graph: ir.Graph) -> set[ir.Value]:
     reached = set(graph.outputs)
     for node in walk(graph, backwards=True):
-        if reached.isdisjoint(node.outputs) or is_op(node, *_OPAQUE):
+        if reached.isdisjoint(node.outputs) or traits_of(node).blocks_gradients:
+            continue
+        if is_op(node, "Shape", "Size"):
             continue
         if is_op(node, "Cast") and attribute(node, "to") not in dtypes.STANDARD_FLOATS:
             continue

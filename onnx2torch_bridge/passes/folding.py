@@ -5,7 +5,7 @@ from math import prod
 import onnx_ir as ir
 import torch
 
-from ..ir_tools.editing import Constant, Rewrite, attribute, is_op, walk
+from ..ir_tools.editing import Constant, Rewrite, attribute, is_op, traits_of, walk
 from ..ir_tools.wrappers import given_inputs, run_wrapper
 from ..ops import dtypes
 
@@ -13,19 +13,6 @@ LARGEST_FOLD = 1 << 16
 """Elements in a folded node's result. Anything larger is computed when the model runs."""
 FOLDING_BUDGET = 1 << 25
 """Elements in all folded results of one model."""
-
-# A weight keeps its identity through these.
-_LAYOUTS = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten")
-_NO_LARGER = (
-    *("Slice", "Split", "Cast", "Neg", "Abs", "Not", "Sqrt", "Reciprocal", "Floor", "Ceil"),
-    *("Exp", "Log", "ReduceProd", "ReduceSum", "ReduceMax", "ReduceMin", "Concat"),
-)
-_BROADCASTS = (
-    *("Add", "Sub", "Mul", "Div", "Pow", "Mod", "Min", "Max", "Where", "And", "Or", "Equal"),
-    *("Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
-)
-_BY_VALUE = ("Gather", "ConstantOfShape", "Expand", "Tile", "Range", "CastLike")
-_FOLDABLE = (*_LAYOUTS, *_NO_LARGER, *_BROADCASTS, *_BY_VALUE)
 
 
 def fold_constants(graph: ir.Graph) -> None:
@@ -37,16 +24,17 @@ def fold_constants(graph: ir.Graph) -> None:
             continue
         if is_op(node, "Shape", "Size"):
             Rewrite(node).replace(_measure(node, constants[0]))
-        elif is_op(node, *_FOLDABLE) and _may_fold(node, constants):
+        elif _may_fold(node, constants):
+            is_free = traits_of(node).keeps_elements
             try:
-                cost = _result_size(node, [constant.tensor for constant in constants])
-                if cost > min(LARGEST_FOLD, budget) and node.op_type not in _LAYOUTS:
+                cost = result_size(node, [constant.tensor for constant in constants])
+                if cost > min(LARGEST_FOLD, budget) and not is_free:
                     continue
                 tensors = [c.tensor if isinstance(c, Constant) else None for c in inputs]
                 results = [_wrap(node, constants[0], each) for each in run_wrapper(node, tensors)]
             except Exception:  # It may lie in a branch that never runs; if it runs, it fails then.
                 continue
-            budget -= 0 if node.op_type in _LAYOUTS else cost
+            budget -= 0 if is_free else cost
             Rewrite(node).replace(*results)
 
 
@@ -59,10 +47,13 @@ def _measure(node: ir.Node, constant: Constant) -> Constant:
 
 
 def _may_fold(node: ir.Node, constants: list[Constant]) -> bool:
+    op = traits_of(node)
+    if not (op.elementwise or op.moves_elements or op.foldable):
+        return False
     if any(constant.element_type == dtypes.STRING for constant in constants):
         return False
     source = constants[0]
-    if node.op_type in _LAYOUTS:
+    if traits_of(node).keeps_elements:
         # With other users left, the result would be a second, untied copy.
         return len(source.uses()) == 1 or not (source.trainable or _is_large(source))
     if any(constant.element_type in dtypes.CARRIERS for constant in constants):
@@ -83,15 +74,17 @@ def is_quantised(constant: Constant) -> bool:
     return data.itemsize == 1 and data.dtype != torch.bool and data.numel() > 1
 
 
-def _result_size(node: ir.Node, tensors: list[torch.Tensor]) -> float:
+def result_size(node: ir.Node, tensors: list[torch.Tensor]) -> float:
     """An upper bound, found without allocating."""
-    if node.op_type in _BROADCASTS:
+    if traits_of(node).elementwise:
         longest = max(tensor.ndim for tensor in tensors)
         shapes = [(1,) * (longest - tensor.ndim) + tuple(tensor.shape) for tensor in tensors]
         return float(prod(max(sizes) for sizes in zip(*shapes, strict=True)))
     match node.op_type, tensors:
         case "Gather", [data, indices]:
             return float(data.numel() / data.shape[attribute(node, "axis", 0)] * indices.numel())
+        case "GatherND", [data, indices]:
+            return float(data.numel() * prod(indices.shape[:-1]))
         case "ConstantOfShape", [shape]:
             return float(prod(shape.tolist()))
         case "Expand" | "Tile", [data, shape]:
@@ -102,7 +95,7 @@ def _result_size(node: ir.Node, tensors: list[torch.Tensor]) -> float:
 
 
 def _wrap(node: ir.Node, source: Constant, result: torch.Tensor) -> Constant:
-    if node.op_type in _LAYOUTS:
+    if traits_of(node).keeps_elements:
         return source.rearranged(result)
     if node.op_type == "ConstantOfShape" and (value := attribute(node, "value")) is not None:
         return Constant(result, int(value.dtype))

@@ -1,6 +1,6 @@
 """The passes, in order."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 import onnx_ir as ir
@@ -14,7 +14,6 @@ from ..ir_tools.cleanup import (
 )
 from ..opsets.upgrade import upgrade_opsets
 from ..reading.signature import Signature
-from .batching import free_batch
 from .constants import lift_constants, mark_weights
 from .cutting import TypedNames, cut_inputs, cut_outputs, drop_unused_inputs, named_values
 from .fake_quantization import join_quantization_pairs
@@ -60,10 +59,13 @@ def prepare(
     declared: Signature,
     *,
     read_weights: bool = True,
-    dynamic_batch: bool = False,
+    resize: Callable[[ir.Graph, Signature], Signature] | None = None,
     trainable: Mapping[str, bool] | None = None,
 ) -> Signature:
-    """Takes an exposed model to the form that lowering translates node for node."""
+    """Takes an exposed model to the form that lowering translates node for node.
+
+    `resize` frees sizes that the file has baked in, and gives the signature that results.
+    """
     graph = model.graph
     check_support(model)
     lift_constants(graph, read_weights=read_weights)
@@ -72,8 +74,8 @@ def prepare(
     remove_unused_outputs(graph)
     mark_weights(graph, trainable or {})
     fold_constants(graph)
-    if dynamic_batch:
-        declared = free_batch(graph, declared)
+    if resize is not None:
+        declared = resize(graph, declared)
     infer_types(graph)
     signature = corrected_signature(declared, graph)
     join_quantization_pairs(graph)

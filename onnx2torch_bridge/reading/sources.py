@@ -2,6 +2,8 @@
 
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
@@ -20,6 +22,13 @@ Source = str | os.PathLike[str] | bytes | onnx.ModelProto | ir.Model
 # onnx-ir logs the faults that check_structure then raises.
 _is_reading = ContextVar("is_reading", default=False)
 logging.getLogger("onnx_ir.serde").addFilter(lambda record: not _is_reading.get())
+
+
+@contextmanager
+def opened_model(
+    source: Source, *, base_dir: str | os.PathLike[str] | None = None, mmap: bool | None = None
+) -> Iterator[ir.Model]:
+    yield read_model(source, base_dir=base_dir, mmap=mmap)
 
 
 def read_model(

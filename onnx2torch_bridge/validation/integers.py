@@ -6,13 +6,9 @@ from math import prod
 import numpy as np
 import onnx_ir as ir
 
-from ..ir_tools.editing import attribute, input_at
+from ..ir_tools.editing import attribute, input_at, traits_of
 from ..reading.tensors import read_array
 
-_KEEP_VALUES = {
-    *("Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice"),
-    *("Expand", "Tile", "Gather", "Split"),
-}
 # The operator and the position of its indices, and the position of the table that they index.
 _LOOKUPS = {
     ("Gather", 1): 0,
@@ -47,7 +43,7 @@ def _final_uses(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
     pending = [value]
     while pending:
         for node, position in pending.pop().uses():
-            if node.op_type in _KEEP_VALUES and position == 0:
+            if (traits_of(node).moves_elements or node.op_type == "Cast") and position == 0:
                 pending += node.outputs
             else:
                 yield node, position

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..base import Op, Placed, op
+from ..base import Elementwise, Placed, op
 from ..dtypes import BOOL
 from ..precision import widened
 from ..torch_calls import TorchCall, torch_call
@@ -14,6 +14,8 @@ from .unsigned import SIGNED, from_bits, to_bits, to_ordered
 
 
 class Comparison(TorchCall):
+    blocks_gradients = True
+
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
         if a.dtype in SIGNED:
             a, b = to_ordered(a), to_ordered(b)
@@ -30,6 +32,10 @@ LessOrEqual = torch_call(Comparison, "LessOrEqual", torch.le)
 class Equal(Placed):
     """Strings have no device, so their result goes to the module's."""
 
+    elementwise = True
+    fresh = True
+    blocks_gradients = True
+
     def __post_init__(self) -> None:
         self.place(BOOL)
 
@@ -40,15 +46,19 @@ class Equal(Placed):
 
 
 @op
-class IsNaN(Op):
+class IsNaN(Elementwise):
+    blocks_gradients = True
+
     def forward(self, input: Tensor) -> Tensor:
         return (widened(input) if input.dtype.itemsize == 1 else input).isnan()
 
 
 @op
-class IsInf(Op):
+class IsInf(Elementwise):
     detect_negative: int = 1
     detect_positive: int = 1
+
+    blocks_gradients = True
 
     def forward(self, input: Tensor) -> Tensor:
         x = widened(input) if input.dtype.itemsize == 1 else input
@@ -58,7 +68,7 @@ class IsInf(Op):
 
 
 @op
-class Where(Op):
+class Where(Elementwise):
     def forward(self, condition: Tensor, a: Any, b: Any) -> Any:
         if not isinstance(a, Tensor):
             return np.where(condition.numpy(force=True), a, b)

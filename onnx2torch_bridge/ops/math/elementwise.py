@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor
 
-from ..base import MICROSOFT, Op, Slot, check_choice, op
+from ..base import MICROSOFT, Elementwise, Slot, check_choice, op
 from ..precision import as_real, saturated, widened
 from ..torch_calls import TorchCall, torch_call
 from . import unsigned
@@ -27,18 +27,18 @@ Asin = torch_call(Unary, "Asin", torch.asin)
 Asinh = torch_call(Unary, "Asinh", torch.asinh)
 Atan = torch_call(Unary, "Atan", torch.atan)
 Atanh = torch_call(Unary, "Atanh", torch.atanh)
-Ceil = torch_call(Unary, "Ceil", torch.ceil)
+Ceil = torch_call(Unary, "Ceil", torch.ceil, blocks_gradients=True)
 Cos = torch_call(Unary, "Cos", torch.cos)
 Cosh = torch_call(Unary, "Cosh", torch.cosh)
 Exp = torch_call(Unary, "Exp", torch.exp)
 Expm1 = torch_call(Unary, "Expm1", torch.expm1)
-Floor = torch_call(Unary, "Floor", torch.floor)
+Floor = torch_call(Unary, "Floor", torch.floor, blocks_gradients=True)
 Log = torch_call(Unary, "Log", torch.log)
 Log1p = torch_call(Unary, "Log1p", torch.log1p)
 Neg = torch_call(Unary, "Neg", torch.neg)
 Not = torch_call(Unary, "Not", torch.logical_not)
 Reciprocal = torch_call(Unary, "Reciprocal", torch.reciprocal)
-Round = torch_call(Unary, "Round", torch.round)
+Round = torch_call(Unary, "Round", torch.round, blocks_gradients=True)
 Sin = torch_call(Unary, "Sin", torch.sin)
 Sinh = torch_call(Unary, "Sinh", torch.sinh)
 Sqrt = torch_call(Unary, "Sqrt", torch.sqrt)
@@ -66,6 +66,8 @@ BitwiseXor = torch_call(Binary, "BitwiseXor", torch.bitwise_xor)
 
 
 class Extreme(TorchCall):
+    fresh = False
+
     def forward(self, *inputs: Tensor) -> Tensor:
         function = type(self).function
         if inputs[0].dtype in SIGNED:
@@ -78,33 +80,39 @@ Min = torch_call(Extreme, "Min", torch.minimum)
 
 
 @op
-class Sum(Op):
+class Sum(Elementwise):
+    fresh = False
+
     def forward(self, *inputs: Tensor) -> Tensor:
         return reduce(torch.add, inputs)
 
 
 @op
-class Mean(Op):
+class Mean(Elementwise):
     def forward(self, *inputs: Tensor) -> Tensor:
         total: Tensor = reduce(torch.add, [widened(input) for input in inputs])
         return (total / len(inputs)).to(inputs[0].dtype)
 
 
 @op(domain=MICROSOFT)
-class BiasAdd(Op):
+class BiasAdd(Elementwise):
     def forward(self, input: Tensor, bias: Tensor, skip: Tensor) -> Tensor:
         return input + bias + skip
 
 
 @op
-class Abs(Op):
+class Abs(Elementwise):
+    fresh = False
+
     def forward(self, input: Tensor) -> Tensor:
         return input if input.dtype in SIGNED else input.abs()
 
 
 @op
-class Sign(Op):
+class Sign(Elementwise):
     """Unlike torch.sign, it keeps NaN."""
+
+    blocks_gradients = True
 
     def forward(self, input: Tensor) -> Tensor:
         if input.dtype in SIGNED:
@@ -114,7 +122,7 @@ class Sign(Op):
 
 
 @op
-class Erf(Op):
+class Erf(Elementwise):
     def forward(self, input: Tensor) -> Tensor:
         if input.is_floating_point():
             return input.erf()
@@ -122,13 +130,13 @@ class Erf(Op):
 
 
 @op
-class BitwiseNot(Op):
+class BitwiseNot(Elementwise):
     def forward(self, input: Tensor) -> Tensor:
         return on_bits(torch.bitwise_not, input)
 
 
 @op
-class BitShift(Op):
+class BitShift(Elementwise):
     direction: str
 
     def __post_init__(self) -> None:
@@ -141,7 +149,7 @@ class BitShift(Op):
 
 
 @op
-class Div(Op):
+class Div(Elementwise):
     """Rounds integers toward zero."""
 
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
@@ -161,7 +169,7 @@ def _without_minus_one(divisor: Tensor) -> Tensor:
 
 
 @op
-class Mod(Op):
+class Mod(Elementwise):
     """The remainder has the sign of `b`, or with `fmod` that of `a`."""
 
     fmod: int = 0
@@ -180,7 +188,7 @@ class Mod(Op):
 
 
 @op
-class Pow(Op):
+class Pow(Elementwise):
     """The result has the type of the base, whatever the exponent's."""
 
     def forward(self, base: Tensor, exponent: Tensor) -> Tensor:
@@ -194,8 +202,10 @@ class Pow(Op):
 
 
 @op
-class Clip(Op):
+class Clip(Elementwise):
     """Where `min` is above `max`, every result is `max`."""
+
+    fresh = False
 
     def forward(
         self, input: Tensor, min: Scalar | None = None, max: Scalar | None = None

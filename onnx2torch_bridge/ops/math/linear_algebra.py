@@ -55,6 +55,8 @@ def _digits(x: Tensor, width: int) -> list[tuple[int, Tensor]]:
 
 @op
 class MatMul(Op):
+    fresh = True
+
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
         return torch.matmul(a, b) if a.is_floating_point() else integer_matmul(a, b)
 
@@ -77,6 +79,8 @@ class Gemm(Op):
     beta: float = 1.0
     transA: int = 0
     transB: int = 0
+
+    fresh = True
 
     def forward(self, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
         a, b = _transposed(a, self.transA), _transposed(b, self.transB)
@@ -134,6 +138,8 @@ class FusedMatMul(Op):
     transB: int = 0
     transBatchA: int = 0
     transBatchB: int = 0
+
+    fresh = True
 
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
         a = a.movedim(0, -2) if self.transBatchA else a

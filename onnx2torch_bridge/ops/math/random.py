@@ -88,6 +88,8 @@ class _OfShape(_Distribution):
 
 
 class _Like(_Distribution):
+    blocks_gradients = True
+
     def forward(self, input: Any) -> Tensor:
         is_tensor = isinstance(input, Tensor)
         if self.dtype is None and not (is_tensor and input.is_floating_point()):
@@ -138,6 +140,8 @@ class RandomUniformLike(_Like, _Uniform):
 class Bernoulli(Random, Placed):
     dtype: int | None = None
 
+    blocks_gradients = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self.place(self.dtype or BOOL)
@@ -153,6 +157,8 @@ class Multinomial(Random):
 
     dtype: int = INT32
     sample_size: int = 1
+
+    blocks_gradients = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

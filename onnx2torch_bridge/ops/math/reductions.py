@@ -20,6 +20,8 @@ class Reduction(Op):
     keepdims: int = 1
     noop_with_empty_axes: int = 0
 
+    foldable = True
+
     def forward(self, data: Tensor, axes: HostInts | None = None) -> Tensor:
         if axes:
             return self.reduce(data, axes, bool(self.keepdims))
@@ -152,6 +154,8 @@ class _ArgExtreme(Op):
     axis: int = 0
     keepdims: int = 1
     select_last_index: int = 0
+
+    blocks_gradients = True
 
     def forward(self, data: Tensor) -> Tensor:
         find, x, keep = type(self).find, to_ordered(data), bool(self.keepdims)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..base import MICROSOFT, Op, check_choice, op
+from ..base import MICROSOFT, Elementwise, Op, check_choice, op
 from ..math.elementwise import Unary
 from ..math.unsigned import SIGNED
 from ..precision import as_real, widened
@@ -34,7 +34,7 @@ Softplus = torch_call(Activation, "Softplus", _softplus)
 
 
 @op
-class Celu(Op):
+class Celu(Elementwise):
     alpha: float = 1.0
 
     def __post_init__(self) -> None:
@@ -46,7 +46,7 @@ class Celu(Op):
 
 
 @op
-class Elu(Op):
+class Elu(Elementwise):
     alpha: float = 1.0
 
     def forward(self, input: Tensor) -> Tensor:
@@ -54,7 +54,7 @@ class Elu(Op):
 
 
 @op
-class Selu(Op):
+class Selu(Elementwise):
     alpha: float = 1.67326319
     gamma: float = 1.05070102
 
@@ -63,7 +63,7 @@ class Selu(Op):
 
 
 @op
-class LeakyRelu(Op):
+class LeakyRelu(Elementwise):
     alpha: float = 0.01
 
     def forward(self, input: Tensor) -> Tensor:
@@ -71,8 +71,10 @@ class LeakyRelu(Op):
 
 
 @op
-class PRelu(Op):
+class PRelu(Elementwise):
     """The slope broadcasts from the last axis, where torch's lies along the channels."""
+
+    fresh = False
 
     def forward(self, input: Tensor, slope: Tensor) -> Tensor:
         if input.dtype in SIGNED:
@@ -94,7 +96,7 @@ def _is_by_channel(slope: Tensor, input: Tensor) -> bool:
 
 
 @op
-class ThresholdedRelu(Op):
+class ThresholdedRelu(Elementwise):
     alpha: float = 1.0
 
     def forward(self, input: Tensor) -> Tensor:
@@ -102,7 +104,7 @@ class ThresholdedRelu(Op):
 
 
 @op
-class HardSigmoid(Op):
+class HardSigmoid(Elementwise):
     alpha: float = 0.2
     beta: float = 0.5
 
@@ -116,7 +118,7 @@ class HardSigmoid(Op):
 
 
 @op
-class Shrink(Op):
+class Shrink(Elementwise):
     bias: float = 0.0
     lambd: float = 0.5
 
@@ -126,7 +128,7 @@ class Shrink(Op):
         return torch.where(x < -self.lambd, x + self.bias, above).to(input.dtype)
 
 
-class ScaledTanh(Op):
+class ScaledTanh(Elementwise):
     """No operator of the standard, but FusedGemm can name it."""
 
     alpha: float
@@ -136,7 +138,7 @@ class ScaledTanh(Op):
         return torch.tanh(input * self.beta) * self.alpha
 
 
-class ParametricSoftplus(Op):
+class ParametricSoftplus(Elementwise):
     """No operator of the standard, but FusedGemm can name it."""
 
     alpha: float
@@ -151,7 +153,7 @@ def swish(input: Tensor, alpha: float) -> Tensor:
 
 
 @op
-class Swish(Op):
+class Swish(Elementwise):
     alpha: float = 1.0
 
     def forward(self, input: Tensor) -> Tensor:
@@ -164,14 +166,14 @@ class QuickGelu(Swish):
 
 
 @op
-class SwiGLU(Op):
+class SwiGLU(Elementwise):
     alpha: float = 1.0
 
     def forward(self, gate: Tensor, value: Tensor) -> Tensor:
         return swish(gate, self.alpha) * value
 
 
-class _WithGelu(Op):
+class _WithGelu(Elementwise):
     approximate: str = "none"
 
     def __post_init__(self) -> None:
@@ -198,19 +200,19 @@ class GeGLU(_WithGelu):
 
 
 @op(domain=MICROSOFT, name="Gelu")
-class MicrosoftGelu(Op):
+class MicrosoftGelu(Elementwise):
     def forward(self, input: Tensor) -> Tensor:
         return F.gelu(input)
 
 
 @op(domain=MICROSOFT)
-class BiasGelu(Op):
+class BiasGelu(Elementwise):
     def forward(self, input: Tensor, bias: Tensor) -> Tensor:
         return F.gelu(input + bias)
 
 
 @op(domain=MICROSOFT)
-class FastGelu(Op):
+class FastGelu(Elementwise):
     def forward(self, input: Tensor, bias: Tensor | None = None) -> Tensor:
         return F.gelu(input if bias is None else input + bias, approximate="tanh")
 
@@ -228,6 +230,8 @@ class BiasSplitGelu(Op):
 @op
 class Softmax(Op):
     axis: int = -1
+
+    fresh = True
 
     def forward(self, input: Tensor) -> Tensor:
         return input.softmax(self.axis)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..base import BRIDGE, MICROSOFT, Op, check_choice, op
+from ..base import BRIDGE, MICROSOFT, Op, Rearranging, check_choice, op
 from ..math.elementwise import Clip
 from .activations import HardSigmoid, HardSwish, LeakyRelu, Relu, Sigmoid, Tanh
 from .windows import Sliding, TransposedWindow, Window, check_positive, pad_constant
@@ -44,7 +44,7 @@ def row_major(x: Tensor) -> Tensor:
 
 
 @op(domain=BRIDGE)
-class RowMajor(Op):
+class RowMajor(Rearranging):
     """Restores torch's usual strides, for a result or for a convolution that `needs_row_major`."""
 
     def forward(self, x: Tensor) -> Tensor:
@@ -52,7 +52,7 @@ class RowMajor(Op):
 
 
 @op(domain=BRIDGE)
-class ChannelsLast(Op):
+class ChannelsLast(Rearranging):
     """The same images, in the layout that is quickest for inference on the CPU."""
 
     def forward(self, x: Tensor) -> Tensor:
@@ -64,6 +64,8 @@ class ChannelsLast(Op):
 
 @op
 class Conv(Grouped):
+    fresh = True
+
     def forward(self, x: Tensor, w: Tensor, b: Tensor | None = None) -> Tensor:
         window = self.window_of(w)
         window.spatial_sizes(x)

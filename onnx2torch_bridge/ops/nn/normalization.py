@@ -102,6 +102,8 @@ class LayerNormalization(_Stashing):
     axis: int = -1
     outputs: int = 1
 
+    fresh = True
+
     def forward(
         self, x: Tensor, scale: Tensor, b: Tensor | None = None
     ) -> Tensor | tuple[Tensor, ...]:
@@ -124,6 +126,8 @@ class RMSNormalization(_Stashing):
     """The result has the scale's type."""
 
     axis: int = -1
+
+    fresh = True
 
     def forward(self, x: Tensor, scale: Tensor) -> Tensor:
         shape, stashed = x.shape[_trailing_axes(x, self.axis)[0] :], self.stashed(x)

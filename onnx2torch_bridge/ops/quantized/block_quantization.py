@@ -32,6 +32,8 @@ class MatMulNBits(Op):
     accuracy_level: int = 0
     weight_prepacked: int = 0
 
+    fresh = True
+
     def __post_init__(self) -> None:
         check_choice("bits", self.bits, 2, 4, 8)
         check_choice("accuracy_level", self.accuracy_level, *range(5))
@@ -99,6 +101,8 @@ class GatherBlockQuantized(Op):
     gather_axis: int = 0
     quantize_axis: int = 1
     input_types: tuple[int, ...] = (0,)
+
+    fresh = True
 
     def __post_init__(self) -> None:
         check_choice("bits", self.bits, 2, 4, 8)

@@ -34,6 +34,8 @@ def _requantize(sums: Tensor, scale: Tensor, y_scale: Tensor, y_zero_point: Tens
 
 @op
 class MatMulInteger(Op):
+    fresh = True
+
     def forward(
         self,
         a: Tensor,
@@ -46,6 +48,8 @@ class MatMulInteger(Op):
 
 @op
 class QLinearMatMul(Op):
+    fresh = True
+
     def forward(
         self,
         a: Tensor,
@@ -63,6 +67,8 @@ class QLinearMatMul(Op):
 
 @op(domain=MICROSOFT)
 class MatMulIntegerToFloat(Op):
+    fresh = True
+
     def forward(
         self,
         a: Tensor,
@@ -79,6 +85,8 @@ class MatMulIntegerToFloat(Op):
 
 @op(domain=MICROSOFT)
 class DynamicQuantizeMatMul(Op):
+    fresh = True
+
     def forward(
         self,
         a: Tensor,
@@ -98,6 +106,8 @@ class QGemm(Op):
     alpha: float = 1.0
     transA: int = 0
     transB: int = 0
+
+    fresh = True
 
     def forward(
         self,
@@ -124,6 +134,8 @@ class QGemm(Op):
 
 @op
 class ConvInteger(Grouped):
+    fresh = True
+
     def forward(
         self,
         x: Tensor,
@@ -136,6 +148,8 @@ class ConvInteger(Grouped):
 
 @op
 class QLinearConv(Grouped):
+    fresh = True
+
     def forward(
         self,
         x: Tensor,

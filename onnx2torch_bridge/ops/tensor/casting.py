@@ -22,6 +22,8 @@ class Cast(Placed):
     saturate: int = 1
     round_mode: str = "up"
 
+    elementwise = True
+
     def __post_init__(self) -> None:
         check_choice("round_mode", self.round_mode, *_ROUND_MODES)
         self.place(dtypes.INT64 if self.to_ == dtypes.STRING else self.to_)
@@ -42,6 +44,8 @@ class CastLike(Op):
     saturate: int = 1
     round_mode: str = "up"
     input_types: tuple[int, ...] = (0, 0)
+
+    foldable = True
 
     def __post_init__(self) -> None:
         check_choice("round_mode", self.round_mode, *_ROUND_MODES)

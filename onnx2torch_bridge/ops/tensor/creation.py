@@ -20,6 +20,8 @@ from .shapes import positive_axis
 class ConstantOfShape(Placed):
     value: Tensor | None = None
 
+    foldable = True
+
     def __post_init__(self) -> None:
         value = torch.zeros(1, dtype=torch.float32) if self.value is None else self.value
         if not isinstance(value, Tensor) or value.numel() != 1:
@@ -37,6 +39,8 @@ class ConstantOfShape(Placed):
 class Range(Placed):
     stash_type: int = dtypes.FLOAT
     input_types: tuple[int, ...] = (dtypes.INT64,)
+
+    foldable = True
 
     def __post_init__(self) -> None:
         element_type = max(self.input_types)
@@ -65,6 +69,8 @@ class Range(Placed):
 class EyeLike(Placed):
     dtype: int | None = None
     k: int = 0
+
+    blocks_gradients = True
 
     def __post_init__(self) -> None:
         self.place(dtypes.FLOAT if self.dtype is None else self.dtype)

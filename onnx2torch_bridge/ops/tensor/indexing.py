@@ -30,6 +30,9 @@ class WrapNegative(Op):
 
     size: int
 
+    elementwise = True
+    fresh = True
+
     def forward(self, indices: Tensor) -> Tensor:
         return wrap_negative(indices, self.size)
 
@@ -37,6 +40,8 @@ class WrapNegative(Op):
 @op
 class Gather(Op):
     axis: int = 0
+
+    moves_elements = True
 
     def forward(self, data: Tensor, indices: Index) -> Any:
         if data.dtype not in ORDINARY:
@@ -57,6 +62,8 @@ class Gather(Op):
 class GatherElements(Op):
     axis: int = 0
 
+    moves_elements = True
+
     def forward(self, data: Tensor, indices: Tensor) -> Any:
         if data.dtype not in ORDINARY:
             return by_proxy(self.forward, data, indices)
@@ -66,6 +73,8 @@ class GatherElements(Op):
 @op
 class GatherND(Op):
     batch_dims: int = 0
+
+    moves_elements = True
 
     def __post_init__(self) -> None:
         if self.batch_dims < 0:
@@ -91,6 +100,7 @@ class GatherND(Op):
 class Compress(Op):
     axis: int | None = None
     reads_data = True
+    moves_elements = True
 
     def forward(self, input: Tensor, condition: Tensor) -> Any:
         (kept,) = condition.nonzero(as_tuple=True)
@@ -102,6 +112,7 @@ class Compress(Op):
 @op
 class NonZero(Op):
     reads_data = True
+    blocks_gradients = True
 
     def forward(self, x: Tensor) -> Tensor:
         if isinstance(x, ndarray):
@@ -115,6 +126,8 @@ class NonZero(Op):
 class ReverseSequence(Op):
     batch_axis: int = 1
     time_axis: int = 0
+
+    moves_elements = True
 
     def __post_init__(self) -> None:
         check_choice("batch_axis", self.batch_axis, 0, 1)

@@ -9,7 +9,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from ..base import HostInts, Op, check_choice, op
+from ..base import HostInts, Op, Rearranging, check_choice, op
 from ..rare_dtypes import ORDINARY, by_proxy
 
 _ALL = slice(None)
@@ -63,13 +63,13 @@ def _contiguous(gradient: Tensor | None) -> Tensor | None:
 
 
 @op
-class Identity(Op):
+class Identity(Rearranging):
     def forward(self, input: Tensor) -> Tensor:
         return input
 
 
 @op
-class Flatten(Op):
+class Flatten(Rearranging):
     """Collapses to a matrix. Unlike torch.flatten, the axes before `axis` merge too."""
 
     axis: int = 1
@@ -82,7 +82,7 @@ class Flatten(Op):
 
 
 @op
-class Reshape(Op):
+class Reshape(Rearranging):
     """A 0 in `shape` keeps the input's size on that axis, unless `allowzero` is set."""
 
     allowzero: int = 0
@@ -94,7 +94,7 @@ class Reshape(Op):
 
 
 @op
-class Transpose(Op):
+class Transpose(Rearranging):
     perm: tuple[int, ...] | None = None
 
     def forward(self, data: Tensor) -> Any:
@@ -104,7 +104,7 @@ class Transpose(Op):
 
 
 @op
-class Squeeze(Op):
+class Squeeze(Rearranging):
     """Unlike torch.squeeze, it refuses an axis whose size is not 1."""
 
     def forward(self, data: Tensor, axes: HostInts | None = None) -> Tensor:
@@ -119,7 +119,7 @@ class Squeeze(Op):
 
 
 @op
-class Unsqueeze(Op):
+class Unsqueeze(Rearranging):
     def forward(self, data: Tensor, axes: HostInts) -> Any:
         if isinstance(data, ndarray):
             return by_proxy(self.forward, data, axes)
@@ -137,6 +137,9 @@ class Unsqueeze(Op):
 class Concat(Op):
     axis: int
 
+    moves_elements = True
+    fresh = True
+
     def forward(self, *inputs: Tensor) -> Any:
         return concatenate(inputs, self.axis)
 
@@ -148,6 +151,8 @@ class Split(Op):
     axis: int = 0
     num_outputs: int | None = None
     outputs: int = 1
+
+    moves_elements = True
 
     def __post_init__(self) -> None:
         check_choice("num_outputs", self.num_outputs, None, self.outputs)
@@ -172,6 +177,8 @@ class Split(Op):
 @op
 class Slice(Op):
     """Python's slicing, but going backwards, a start before the first element still takes it."""
+
+    moves_elements = True
 
     def forward(
         self,
@@ -215,6 +222,8 @@ def _forward_bounds(start: int, end: int, size: int) -> tuple[Any, Any]:
 class Expand(Op):
     """Broadcasts both ways, where Tensor.expand only grows its input."""
 
+    moves_elements = True
+
     def forward(self, input: Tensor, shape: HostInts) -> Any:
         if isinstance(input, ndarray):
             return by_proxy(self.forward, input, shape)
@@ -227,6 +236,8 @@ class Expand(Op):
 
 @op
 class Tile(Op):
+    moves_elements = True
+
     def forward(self, input: Tensor, repeats: HostInts) -> Any:
         if input.dtype not in ORDINARY:
             return by_proxy(self.forward, input, repeats)
@@ -235,7 +246,7 @@ class Tile(Op):
         return input.repeat(repeats)
 
 
-class _Blocks(Op):
+class _Blocks(Rearranging):
     """In DCR mode the channel varies fastest along the depth; in CRD mode, the place in a block."""
 
     blocksize: int

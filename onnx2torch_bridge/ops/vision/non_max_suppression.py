@@ -16,6 +16,7 @@ class NonMaxSuppression(Op):
 
     center_point_box: int = 0
     reads_data = True
+    blocks_gradients = True
 
     def __post_init__(self) -> None:
         check_choice("center_point_box", self.center_point_box, 0, 1)
