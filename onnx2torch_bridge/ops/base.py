@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import MISSING, dataclass, fields
 from enum import Enum, auto
+from functools import wraps
 from typing import Annotated, Any, ClassVar, Self, TypeVar, dataclass_transform, overload
 
 import torch
@@ -16,6 +17,8 @@ BRIDGE = "onnx2torch_bridge"
 """The domain of the small steps that stand beside stock layers, or cross to and from the host."""
 
 _LONGEST_SHOWN = 32
+_UNDER_CONSTRUCTION = "_under_construction"
+_TORCH_STATE = frozenset(vars(nn.Module()))
 
 
 class Slot(Enum):
@@ -58,6 +61,8 @@ class Op(nn.Module):
     An attribute named like a member of nn.Module ends in an underscore (`to_`). Lists arrive as
     tuples, and subgraphs as modules that return a tuple. `__post_init__` raises ValueError for
     what it cannot honour. `forward` returns a tuple only if the node has several outputs.
+
+    Setting an attribute later works out again all that `__post_init__` made.
     """
 
     onnx_op: ClassVar[tuple[str, str]]
@@ -82,6 +87,7 @@ class Op(nn.Module):
 
     def __init_subclass__(cls) -> None:
         dataclass(kw_only=True, eq=False, repr=False)(cls)
+        cls.__init__ = _marking_construction(cls.__init__)  # type: ignore[method-assign]
         # A default left on the class would hide a submodule or buffer of the same name.
         for field in fields(cls):  # type: ignore[arg-type]
             if field.name in vars(cls):
@@ -92,6 +98,12 @@ class Op(nn.Module):
         self = super().__new__(cls)
         nn.Module.__init__(self)
         return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if _UNDER_CONSTRUCTION in vars(self) or name not in _attribute_names(self):
+            super().__setattr__(name, value)
+        else:
+            _rebuild(self, name, tuple(value) if isinstance(value, list) else value)
 
     def keywords(self) -> dict[str, Any]:
         """The constructor's arguments, less those that hold their default."""
@@ -107,6 +119,66 @@ class Op(nn.Module):
             for name, value in self.keywords().items()
             if not isinstance(value, nn.Module)
         )
+
+
+def _marking_construction(init: Callable[..., None]) -> Callable[..., None]:
+    @wraps(init)
+    def marked(self: Op, /, *args: Any, **kwargs: Any) -> None:
+        is_outermost = _UNDER_CONSTRUCTION not in vars(self)
+        vars(self)[_UNDER_CONSTRUCTION] = True
+        init(self, *args, **kwargs)
+        if is_outermost:
+            del vars(self)[_UNDER_CONSTRUCTION]
+
+    return marked
+
+
+def _attribute_names(operator: Op) -> list[str]:
+    return [field.name for field in fields(operator) if field.init]  # type: ignore[arg-type]
+
+
+def _rebuild(operator: Op, attribute: str, value: Any) -> None:
+    """Gives an operator the members of a new one. Hooks, and members added since, stay."""
+    given = {name: getattr(operator, name) for name in _attribute_names(operator)}
+    changed = given | {attribute: value}
+    with torch.device("cpu"):
+        new, old = type(operator)(**changed), type(operator)(**given)
+    subgraphs = {each for each in changed.values() if isinstance(each, nn.Module)}
+    _carry_over(operator, old, new, subgraphs)
+    for name in _members(old).keys() & _members(operator).keys():
+        delattr(operator, name)
+    for name, member in _members(new).items():
+        if name in new._buffers:
+            operator.register_buffer(name, member, name not in new._non_persistent_buffers_set)
+        else:
+            nn.Module.__setattr__(operator, name, member)
+
+
+def _members(module: nn.Module) -> dict[str, Any]:
+    plain = {name: value for name, value in vars(module).items() if name not in _TORCH_STATE}
+    return plain | module._parameters | module._buffers | module._modules
+
+
+def _carry_over(operator: Op, as_built: Op, new: Op, subgraphs: set[nn.Module]) -> None:
+    """Gives `new` the device, float type, mode and parameters that `operator` has by now."""
+    held = dict(operator.named_buffers()) | dict(operator.named_parameters())
+    device, dtype = None, None
+    for name, made in (*as_built.named_buffers(), *as_built.named_parameters()):
+        now = held.get(name, made)
+        device = now.device
+        dtype = dtype if now.dtype == made.dtype else now.dtype
+    for path, part in new.named_modules(subgraphs):
+        part.training = operator.training
+        for name, buffer in part.named_buffers(recurse=False):
+            part._buffers[name] = buffer.to(device, dtype if buffer.is_floating_point() else None)
+        for name, made in part.named_parameters(recurse=False):
+            trained = held.get(f"{path}.{name}".lstrip("."))
+            if part is new and name in _attribute_names(new):
+                continue
+            if isinstance(trained, nn.Parameter) and trained.shape == made.shape:
+                part._parameters[name] = trained
+            else:
+                made.data = made.data.to(device, dtype)
 
 
 def _shown(value: object) -> str:
