@@ -1,10 +1,12 @@
 """Normalisations. Statistics of half-precision inputs are taken in float32."""
 
+from math import prod
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..base import Fixed, Op, check_choice, op
+from ..base import BRIDGE, Fixed, Op, check_choice, op
 from ..dtypes import FLOAT, STANDARD_FLOATS, torch_dtype
 from ..precision import widened
 
@@ -62,6 +64,42 @@ class InstanceNormalization(Op):
     def forward(self, input: Tensor, scale: Tensor, b: Tensor) -> Tensor:
         # torch's instance_norm refuses a single element per channel.
         return torch.group_norm(input, input.shape[1], scale, b, self.epsilon)
+
+
+def _is_known(condition: bool) -> bool:
+    """False while compiling, if it is about a size that only the data decides."""
+    if not torch.compiler.is_compiling():
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # Loads sympy.
+
+    return guard_or_false(condition)
+
+
+def _is_one_pixel(x: Tensor) -> bool:
+    return x.ndim > 2 and _is_known(prod(x.shape[2:]) == 1)
+
+
+@op(domain=BRIDGE)
+class NormPad(Op):
+    """Stands before a stock layer that refuses an empty batch or a single pixel.
+
+    It adds a row of zeros to the one and doubles the other, and passes all else as it is.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        if _is_known(x.shape[0] == 0):
+            x = torch.cat([x, x.new_zeros(1, *x.shape[1:])])
+        return torch.cat([x, x], -1) if _is_one_pixel(x) else x
+
+
+@op(domain=BRIDGE)
+class NormCrop(Op):
+    """Takes from the layer's result `y` what NormPad added to `x`."""
+
+    def forward(self, y: Tensor, x: Tensor) -> Tensor:
+        if _is_known(x.shape[0] == 0):
+            y = y[:0]
+        return y[..., :1].contiguous() if _is_one_pixel(x) else y
 
 
 class _Stashing(Op):

@@ -23,7 +23,7 @@ class Pool(Sliding):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice("ceil_mode", self.ceil_mode, 0, 1)
-        self.window = self._window(self.kernel_shape, ceil_mode=self.ceil_mode, same_may_crop=True)
+        self.window = self._window(self.kernel_shape, ceil_mode=self.ceil_mode, pools=True)
         self.least_sizes = self.window.least_sizes()
         self.kernel_axes = tuple(range(-self.window.rank, 0))
         # torch pools with even padding of up to half the kernel.
@@ -31,19 +31,19 @@ class Pool(Sliding):
         fits = padding and all(2 * p <= k for p, k in zip(padding, self.kernel_shape, strict=True))
         self.torch_padding = padding if fits else None
 
-    def _empty_result(self, x: Tensor) -> Tensor | None:
-        """The result if the input is too small for any window, which torch's kernels refuse."""
-        sizes = self.window.spatial_sizes(x)
-        for size, least in zip(sizes, self.least_sizes, strict=True):
-            if size < least:
-                return x.flatten()[:0].reshape(*x.shape[:2], *self._empty_sizes(sizes))
-        return None
+    def _is_small(self, sizes: Ints) -> bool:
+        """Whether the input is too small for torch's kernels."""
+        return any(size < least for size, least in zip(sizes, self.least_sizes, strict=True))
 
-    def _empty_sizes(self, sizes: Ints) -> Ints:
-        counts = self.window.output_sizes(sizes)
-        if any(count < 0 for count in counts):
+    def _empty_result(self, x: Tensor) -> Tensor | None:
+        """The result if the input is too small for any window."""
+        sizes = self.window.spatial_sizes(x)
+        if not self._is_small(sizes):
+            return None
+        counts = self.window.output_sizes(self.window.with_overhang(sizes))
+        if min(counts) < 0:
             raise ValueError(f"the image is {sizes}, and the kernel spans {self.window.extents}")
-        return counts
+        return None if min(counts) else x.flatten()[:0].reshape(*x.shape[:2], *counts)
 
 
 @op
@@ -67,7 +67,7 @@ class MaxPool(Pool):
         # CUDA pools no integers. Bytes are exact as floats, and all of them beat -inf.
         source = x if x.is_floating_point() else x.float()
         indexed = self.outputs > 1
-        padding = None if indexed else self.torch_padding
+        padding = None if indexed or self._is_small(x.shape[2:]) else self.torch_padding
         if padding is None:
             source = window.pad(source, -inf)
         y = _MAX_POOLS[window.rank - 1](
@@ -109,7 +109,7 @@ def _as_type_of(maxima: Tensor, x: Tensor) -> Tensor:
 
 @op
 class AveragePool(Pool):
-    """`count_include_pad` counts the padding, but never what `ceil_mode` adds past it."""
+    """`count_include_pad` counts the padding, but never what a window overhangs past it."""
 
     count_include_pad: int = 0
 
@@ -123,7 +123,7 @@ class AveragePool(Pool):
         window = self.window
         if (empty := self._empty_result(x)) is not None:
             return empty
-        if self.has_kernel and self.torch_padding is not None:
+        if self.has_kernel and self.torch_padding is not None and not self._is_small(x.shape[2:]):
             return _AVERAGE_POOLS[window.rank - 1](
                 x,
                 window.kernel,
@@ -143,13 +143,14 @@ class AveragePool(Pool):
     def _counts(self, sizes: Ints, device: torch.device) -> Tensor:
         """How many elements each window averages."""
         window = self.window
+        covered = window.with_overhang(sizes)
         counts = torch.ones((), dtype=torch.int64, device=device)
         for size, (begin, end), taps in zip(
-            sizes, window.margins(sizes), window.grid(sizes, device), strict=True
+            sizes, window.margins(sizes), window.grid(covered, device), strict=True
         ):
             low, high = (-begin, size + end) if self.count_include_pad else (0, size)
             counts = counts * ((taps >= low) & (taps < high)).sum(0)
-        return counts.reshape(window.output_sizes(sizes)).clamp(min=1)
+        return counts.reshape(window.output_sizes(covered)).clamp(min=1)
 
 
 @op

@@ -60,9 +60,10 @@ class Window:
         auto_pad: str = "NOTSET",
         *,
         ceil_mode: int = 0,
-        same_may_crop: bool = False,
+        pools: bool = False,
     ) -> None:
-        """With `same_may_crop`, SAME windows that need less than the input are centred in it."""
+        """With `pools`, SAME windows that need less than the input are centred in it, and a
+        window may have an `overhang`."""
         self.kernel = tuple(kernel)
         self.rank = len(self.kernel)
         if not self.kernel or any(size < 1 for size in self.kernel):
@@ -78,13 +79,13 @@ class Window:
         given = pads if self.auto_pad == "NOTSET" else None
         self.pads = as_margins(per_axis("pads", given, 2 * self.rank, 0))
         self.ceil_mode = bool(ceil_mode) and not self.is_same
-        self.same_may_crop = same_may_crop
+        self.pools = pools
         self.even_padding = self._even_padding()
         """The padding as torch's kernels take it, or None if it is uneven for some input size."""
 
     def _even_padding(self) -> Ints | None:
         for extent, stride in zip(self.extents, self.strides, strict=True):
-            pads, crops = extent > 1 and stride > 1, self.same_may_crop and stride > 2
+            pads, crops = extent > 1 and stride > 1, self.pools and stride > 2
             if self.is_same and (pads or crops):
                 return None
         margins = self.margins((1,) * self.rank)
@@ -104,7 +105,7 @@ class Window:
         for size, extent, stride in zip(sizes, self.extents, self.strides, strict=True):
             total = extent - 1 - (size - 1) % stride
             begin, end = split(positive_part(total), extra_at_end=self.auto_pad == "SAME_UPPER")
-            if self.same_may_crop and stride > extent + 1:
+            if self.pools and stride > extent + 1:
                 begin -= positive_part(-total) // 2
             margins.append((begin, end))
         return margins
@@ -122,8 +123,24 @@ class Window:
             counts.append(last_start // stride + 1)
         return tuple(counts)
 
+    def overhang(self, sizes: Sequence[int]) -> Ints:
+        """How far a lone window passes an input that is too small for it.
+
+        onnxruntime and onnx's shape inference round the number of steps towards zero. So a pool
+        keeps its first window if less than a stride is missing. `output_sizes` does not count it.
+        """
+        if not self.pools or self.ceil_mode or self.is_same:
+            return (0,) * self.rank
+        return tuple(
+            min(least - size, stride - 1) if size < least else 0
+            for size, least, stride in zip(sizes, self.least_sizes(), self.strides, strict=True)
+        )
+
+    def with_overhang(self, sizes: Sequence[int]) -> Ints:
+        return tuple(size + extra for size, extra in zip(sizes, self.overhang(sizes), strict=True))
+
     def least_sizes(self) -> Ints:
-        """The smallest input that has a window."""
+        """The smallest input that has a window with no `overhang`."""
         if self.is_same:
             return (1,) * self.rank
         return tuple(
@@ -134,10 +151,11 @@ class Window:
         )
 
     def reach(self, sizes: Sequence[int]) -> Margins:
-        """How far the windows go past the input: the padding, and what `ceil_mode` adds."""
+        """How far the windows go past the input: the padding, an overhang or `ceil_mode`."""
         margins = self.margins(sizes)
         if not self.ceil_mode:
-            return margins
+            axes = zip(margins, self.overhang(sizes), strict=True)
+            return [(begin, end + extra) for (begin, end), extra in axes]
         return [
             (begin, (count - 1) * stride + extent - size - begin)
             for size, (begin, _), count, extent, stride in zip(

@@ -16,8 +16,10 @@ from ...ir_tools.editing import (
     source_op_type,
 )
 from ...ir_tools.wrappers import given_inputs
+from ...ops.base import BRIDGE
 from ...ops.dtypes import FLOAT
 from ...opsets.normalization import reshape_like
+from ...reading.value_types import dims
 from .recognition import is_weight, layer_rule
 
 
@@ -94,10 +96,20 @@ def _has_rms_signature(node: ir.Node) -> bool:
 
 
 def _is_too_small(x: ir.Value | None) -> bool:
-    """torch's layers refuse an empty batch, and statistics of a single element."""
+    """Whether it is known to be empty, or a single pixel."""
     if x is None or x.shape is None:
         return False
     return 0 in x.shape or all(size == 1 for size in x.shape[2:])
+
+
+def _may_be_refused(x: ir.Value | None, layer: str, keywords: dict[str, Any]) -> bool:
+    """Whether free sizes may bring an empty batch or a single pixel to a layer that takes none."""
+    sizes = (x and dims(x.shape)) or (None,)
+    batch, pixels = sizes[0], sizes[2:]
+    may_be_one_pixel = not any(isinstance(size, int) and size > 1 for size in pixels)
+    if layer == "GroupNorm":
+        return may_be_one_pixel and keywords["num_groups"] == keywords["num_channels"]
+    return layer.startswith("InstanceNorm") and (may_be_one_pixel or not isinstance(batch, int))
 
 
 def _as_typed(number: float) -> float:
@@ -112,7 +124,11 @@ def _epsilon(node: ir.Node) -> float:
 def _add_layer(
     node: ir.Node, layer: str, inputs: Sequence[ir.Value | None], **keywords: Any
 ) -> ir.Value:
-    return Rewrite(node).add(layer, *inputs, domain=STOCK, eps=_epsilon(node), **keywords)
+    rewrite, (x, *weights) = Rewrite(node), inputs
+    pads = _may_be_refused(node.inputs[0], layer, keywords)
+    source = rewrite.add("NormPad", x, domain=BRIDGE) if pads else x
+    y = rewrite.add(layer, source, *weights, domain=STOCK, eps=_epsilon(node), **keywords)
+    return rewrite.add("NormCrop", y, x, domain=BRIDGE) if pads else y
 
 
 def _replace(node: ir.Node, layer: str, **keywords: Any) -> None:

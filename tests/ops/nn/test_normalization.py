@@ -1,6 +1,7 @@
 """Normalisations: their versions, their types, and the stock layers that they become."""
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from onnx import helper
@@ -235,3 +236,43 @@ def test_refusals(op_type, count, attributes):
     model, _ = node_model(op_type, [floats(2, 3), *weights(count, 3)], attributes, constant=WEIGHTS)
     with pytest.raises(bridge.BridgeError, match=next(iter(attributes))):
         bridge.convert(model)
+
+
+def free_norm(op_type="InstanceNormalization", **attributes):
+    inputs = [floats(2, 3, 4, 5), *weights(2, 3)]
+    model, _ = node_model(op_type, inputs, attributes, constant=[1, 2], dynamic=True)
+    return model, bridge.convert(model)
+
+
+@pytest.mark.parametrize("shape", [(0, 3, 4, 5), (1, 3, 1, 1), (0, 3, 1, 1), (2, 3, 1, 4)])
+@pytest.mark.parametrize(
+    ("op_type", "attributes", "layer"),
+    [
+        ("InstanceNormalization", {}, nn.InstanceNorm2d),
+        ("GroupNormalization", {"num_groups": 3}, nn.GroupNorm),
+    ],
+)
+def test_a_stock_norm_takes_an_empty_batch_and_a_single_pixel(op_type, attributes, layer, shape):
+    _, module = free_norm(op_type, **attributes)
+    (norm,) = (each for each in module.modules() if type(each) is layer)
+    x = torch.from_numpy(floats(*shape)).requires_grad_()
+    variance = (x - x.mean((2, 3), keepdim=True)).square().mean((2, 3), keepdim=True)
+    standard = (x - x.mean((2, 3), keepdim=True)) / (variance + 1e-5).sqrt()
+    expected = standard * norm.weight[:, None, None] + norm.bias[:, None, None]
+    actual, leaves = module(x), [x, norm.weight, norm.bias]
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+    gradients = [torch.autograd.grad(y.square().sum(), leaves) for y in (actual, expected)]
+    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
+
+
+def test_the_steps_around_an_instance_norm_leave_no_trace(tmp_path):
+    _, module = free_norm()
+    assert list(module.state_dict()) == ["instance_norm.weight", "instance_norm.bias"]
+    bridge.export(module, tmp_path / "m.onnx")
+    assert [n.op_type for n in onnx.load(tmp_path / "m.onnx").graph.node] == [
+        "InstanceNormalization"
+    ]
+    compiled = torch.compile(module, backend="eager", fullgraph=True, dynamic=True)
+    for shape in [(2, 3, 4, 5), (0, 3, 4, 5), (2, 3, 1, 1)]:
+        x = torch.rand(shape)
+        torch.testing.assert_close(compiled(x), module(x))

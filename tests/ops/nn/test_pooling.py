@@ -169,3 +169,36 @@ def test_col2im_adds_up_every_type(dtype):
     (overlaps,) = run_onnxruntime(*col2im([4, 4], [2, 3], {}, lambda *s: np.ones(s, np.float32)))
     summed = run_bridge(*col2im([4, 4], [2, 3], {}, lambda *s: np.ones(s, dtype)))
     assert_same(summed, [overlaps.astype(dtype)])
+
+
+@pytest.mark.parametrize("size", [(6, 6), (6, 15), (1, 3), (16, 2)])
+@pytest.mark.parametrize(
+    "attributes",
+    [{}, {"pads": [1, 0, 0, 2]}, {"pads": [1, 1, 1, 1]}, {"dilations": [1, 2], "strides": [7, 13]}],
+)
+@pytest.mark.parametrize(
+    ("op_type", "extra"),
+    [
+        ("MaxPool", {}),
+        ("MaxPool", {"storage_order": 1}),
+        ("AveragePool", {}),
+        ("AveragePool", {"count_include_pad": 1}),
+        ("LpPool", {}),
+    ],
+)
+def test_a_window_is_kept_if_less_than_a_stride_is_missing(op_type, extra, attributes, size):
+    attributes = {"kernel_shape": [7, 7], "strides": [7, 7], **attributes, **extra}
+    outputs = 2 if "storage_order" in extra else 1
+    model, feeds = node_model(op_type, [floats(2, 2, *size)], attributes, outputs=outputs)
+    assert run_bridge(model, feeds)[0].size
+    assert_matches_onnxruntime(model, feeds)
+
+
+@pytest.mark.parametrize("count_include_pad", [0, 1])
+def test_a_quantised_pool_keeps_that_window_too(count_include_pad):
+    x = np.random.default_rng(0).integers(0, 255, (1, 2, 6, 6), np.uint8)
+    inputs = [x, np.float32(0.1), np.uint8(3), np.float32(0.07), np.uint8(5)]
+    attributes = {"kernel_shape": [7, 7], "strides": [7, 7], "count_include_pad": count_include_pad}
+    assert_matches_onnxruntime(
+        *node_model("QLinearAveragePool", inputs, attributes, domain="com.microsoft")
+    )
