@@ -13,10 +13,10 @@ from ..errors import InputError, UnsupportedError, brief, printable
 from ..lowering.builder import lower
 from ..ops import dtypes
 from ..passes.pipeline import expose, prepare
+from ..passes.samples import Dims, guessed_shapes
 from ..reading.signature import Signature
 from ..reading.sources import read_model
 from ..reading.value_types import TensorType
-from ..validation.samples import Dims, guessed_shapes
 from .loading import files_of, keep_off
 from .outline import Box, folded, outline
 

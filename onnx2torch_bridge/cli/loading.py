@@ -15,12 +15,12 @@ from ..conversion import convert
 from ..errors import InputError
 from ..ir_tools.editing import graphs, walk
 from ..module.converted import ConvertedModule
+from ..passes.samples import Feeds, candidates, first_accepted
 from ..reading.arrays import run_on_arrays
 from ..reading.signature import Signature
 from ..reading.sources import local_path, read_model
 from ..reading.storage import StoredTensor, is_a
 from ..validation.data_sets import read_inputs
-from ..validation.samples import Feeds, candidates, first_accepted
 from ..validation.verification import usable_device
 from .options import parse_dims
 

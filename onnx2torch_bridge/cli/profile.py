@@ -24,8 +24,8 @@ def profile(
 ) -> None:
     """Time a model by ONNX node and by operator type."""
     with showing_progress() as progress:
+        from ..passes.samples import described
         from ..reading.arrays import torch_inputs
-        from ..validation.samples import described
         from .loading import load
         from .timing import time_nodes
 

@@ -28,7 +28,7 @@ def run_model(
 ) -> None:
     """Run a model, and sum up its outputs."""
     with showing_progress() as progress:
-        from ..validation.samples import described
+        from ..passes.samples import described
         from . import results
         from .loading import keep_off, load
 

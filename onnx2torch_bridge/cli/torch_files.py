@@ -14,10 +14,10 @@ from ..errors import BridgeError, ExportError, InputError, brief
 from ..exporting import export
 from ..module.converted import ConvertedModule
 from ..onnx_export.tracing import quietly
+from ..passes.samples import Feeds
 from ..reading.arrays import torch_inputs
 from ..reading.tensors import from_numpy
 from ..validation.data_sets import read_npy
-from ..validation.samples import Feeds
 
 
 def _write_source(module: ConvertedModule, path: Path) -> None:

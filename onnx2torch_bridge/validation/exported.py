@@ -17,12 +17,12 @@ from ..ir_tools.editing import attribute, element_type, subgraphs, walk
 from ..module.converted import ConvertedModule
 from ..onnx_export.tracing import evaluating
 from ..ops.dtypes import BFLOAT16, FLOAT16
+from ..passes.samples import sample_inputs
 from ..reading.arrays import torch_inputs
 from ..reading.sources import read_model
 from ..reading.tensors import to_numpy
 from ..reading.value_types import TensorType, ValueType
 from .reference import is_random
-from .samples import sample_inputs
 from .sessions import open_session, require_onnxruntime
 
 # Made-up inputs can be ill-conditioned: on them, Magika in float32 is 4e-4 of its peak away from

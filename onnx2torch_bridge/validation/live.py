@@ -11,11 +11,11 @@ from ..compare import Tolerance, compare
 from ..conversion import convert
 from ..errors import NodeError, UnsupportedError
 from ..ir_tools.editing import label
+from ..passes.samples import Feeds, first_accepted
 from ..reading.arrays import run_on_arrays
 from .nodes import Progress, peak
 from .reference import is_random, own_error, whole_reference
 from .report import LIVE, Check
-from .samples import Feeds, first_accepted
 
 
 @dataclass(frozen=True)

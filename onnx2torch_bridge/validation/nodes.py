@@ -11,11 +11,11 @@ import torch
 from ..compare import Tolerance, compare
 from ..conversion import convert
 from ..errors import brief
+from ..passes.samples import Feeds
 from ..reading.arrays import run_on_arrays
 from .node_report import NodeCase, NodeCheck, NodeReport
 from .pieces import Pieces, Step, runs_of
 from .reference import Reference, own_error
-from .samples import Feeds
 
 Progress = Callable[[str, int, int], None]
 """Takes what is being done, how many parts of it are done, and how many there are (0: unknown)."""

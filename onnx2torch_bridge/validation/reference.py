@@ -21,8 +21,8 @@ from ..onnx_export.files import save
 from ..ops.registry import built_in
 from ..passes.inlining import inline_functions
 from ..passes.interface import keep_weights_out_of_inputs
+from ..passes.samples import Feeds
 from ..reading.sources import Source, read_model
-from .samples import Feeds
 from .sessions import open_session, require_onnxruntime
 
 # onnxruntime's messages start with a status code, and quote its source files and C++ signatures.

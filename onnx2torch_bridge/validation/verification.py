@@ -16,6 +16,7 @@ from ..compare import Tolerance, compare
 from ..errors import InputError
 from ..module.converted import ConvertedModule
 from ..passes.interface import declared_signature
+from ..passes.samples import Dims, candidates, described
 from ..reading.arrays import run_on_arrays
 from ..reading.hub import HubFile
 from ..reading.signature import Signature
@@ -28,7 +29,6 @@ from .nodes import Progress, compare_nodes
 from .precision import TF32_TOLERANCE, allowed_tf32, full_float32
 from .reference import read_flat
 from .report import Check, Report
-from .samples import Dims, candidates, described
 
 Judge = Callable[[DataSet, str, Any], Check]
 """Judges the value that the model gave for the named output."""

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from ..errors import InputError, NodeError
 from ..ops import dtypes
-from ..passes.cutting import unknown_name
 from ..reading.arrays import torch_inputs
 from ..reading.signature import Signature, fits
 from ..reading.tensors import to_numpy
 from ..reading.value_types import OptionalType, SequenceType, TensorType, ValueType
+from .cutting import unknown_name
 from .integers import meaningful_integers
 
 Dims = Mapping[str, int | Sequence[int]]

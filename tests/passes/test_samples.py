@@ -6,8 +6,8 @@ import pytest
 
 from onnx2torch_bridge.errors import InputError
 from onnx2torch_bridge.passes.interface import declared_signature
+from onnx2torch_bridge.passes.samples import candidates
 from onnx2torch_bridge.validation.reference import read_flat
-from onnx2torch_bridge.validation.samples import candidates
 from onnx2torch_bridge.validation.verification import verify
 from tests.data_sets import parsed
 
