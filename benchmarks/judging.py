@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from model_zoo.criteria import distance
 from model_zoo.oracle import Feeds
 from onnx2torch_bridge.compare import compare
 
@@ -46,6 +45,12 @@ class Question:
             loose = self.quantised or contestant == BFLOAT16
             if not loose or difference.largest_error == np.inf:
                 raise Outcome("wrong", difference.problem)
-            cosine = 1 - distance(actual, expected)
+            cosine = 1 - _distance(actual, expected)
             if not cosine >= (QUANTISED_COSINE if self.quantised else BFLOAT16_COSINE):
                 raise Outcome("wrong", f"cosine {cosine:.4f}")
+
+
+def _distance(actual: Any, expected: Any) -> float:
+    """1 - cosine for vectors of one length. Unlike the cosine, it also sees a wrong scale."""
+    a, e = actual.astype(np.float64), expected.astype(np.float64)
+    return float(np.square(a - e).sum() / max(2 * np.square(e).sum(), np.finfo(float).tiny))

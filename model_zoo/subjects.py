@@ -13,7 +13,7 @@ import onnx2torch_bridge as bridge
 from onnx2torch_bridge.compare import Tolerance, compare
 from onnx2torch_bridge.reading.arrays import numpy_outputs, torch_inputs
 from onnx2torch_bridge.validation.data_sets import read_data_set
-from onnx2torch_bridge.validation.layout import open_layout
+from onnx2torch_bridge.validation.model_folders import open_layout
 
 Inputs = tuple[Any, ...]
 

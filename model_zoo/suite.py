@@ -10,6 +10,7 @@ from pathlib import Path
 
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
+from onnx2torch_bridge.atomic import drafting_folder
 from onnx2torch_bridge.errors import InputError
 from onnx2torch_bridge.validation.report import Report
 from onnx2torch_bridge.validation.verification import verify
@@ -19,9 +20,8 @@ from .case import Case
 from .catalogue import Archive, archives
 from .criteria import (
     Criterion,
-    as_near_as_onnxruntime,
-    default_tolerance,
     kokoro_in_parts,
+    same_outputs,
     same_tokens,
 )
 from .downloads import Store, Unavailable
@@ -33,32 +33,32 @@ Recipe = Callable[[Path], list[Feeds]]
 
 DEFAULT = ("small", "light")
 RECIPES: dict[str, tuple[Recipe, Criterion, str]] = {
-    "minilm": (minilm.published, default_tolerance, "text"),
-    "minilm-fused": (minilm.fused, default_tolerance, "text"),
-    "minilm-float16": (minilm.float16, as_near_as_onnxruntime, "text"),
-    "minilm-int4": (minilm.int4, default_tolerance, "text quantised"),
-    "minilm-int8": (minilm.int8, as_near_as_onnxruntime, "text quantised"),
-    "resnet18-qdq": (vision.resnet18_qdq, as_near_as_onnxruntime, "vision quantised"),
-    "resnet18-qoperator": (vision.resnet18_qoperator, as_near_as_onnxruntime, "vision quantised"),
-    "mask-rcnn-torchvision": (vision.mask_rcnn, default_tolerance, "vision"),
-    "ssdlite": (vision.ssdlite, default_tolerance, "vision"),
+    "minilm": (minilm.published, same_outputs, "text"),
+    "minilm-fused": (minilm.fused, same_outputs, "text"),
+    "minilm-float16": (minilm.float16, same_outputs, "text"),
+    "minilm-int4": (minilm.int4, same_outputs, "text quantised"),
+    "minilm-int8": (minilm.int8, same_outputs, "text quantised"),
+    "resnet18-qdq": (vision.resnet18_qdq, same_outputs, "vision quantised"),
+    "resnet18-qoperator": (vision.resnet18_qoperator, same_outputs, "vision quantised"),
+    "mask-rcnn-torchvision": (vision.mask_rcnn, same_outputs, "vision"),
+    "ssdlite": (vision.ssdlite, same_outputs, "vision"),
     "smollm2": (language.smollm2, same_tokens, "text decoder"),
-    "smollm2-int4": (language.smollm2_int4, as_near_as_onnxruntime, "text decoder quantised"),
+    "smollm2-int4": (language.smollm2_int4, same_outputs, "text decoder quantised"),
     "merged-decoder": (merged.merged_decoder, same_tokens, "text decoder"),
-    "whisper-encoder": (speech.whisper_encoder, default_tolerance, "speech"),
-    "piper": (speech.piper, default_tolerance, "speech"),
+    "whisper-encoder": (speech.whisper_encoder, same_outputs, "speech"),
+    "piper": (speech.piper, same_outputs, "speech"),
     "kokoro": (
         partial(kokoro.cut, kokoro.FLOAT),
-        partial(kokoro_in_parts, kokoro.FLOAT, default_tolerance),
+        partial(kokoro_in_parts, kokoro.FLOAT),
         "speech",
     ),
     "kokoro-int8": (
         partial(kokoro.cut, kokoro.INT8),
-        partial(kokoro_in_parts, kokoro.INT8, as_near_as_onnxruntime),
+        partial(kokoro_in_parts, kokoro.INT8),
         "speech quantised",
     ),
-    "forest": (classical.forest, default_tolerance, "scikit-learn"),
-    "tfidf": (classical.tfidf, default_tolerance, "scikit-learn"),
+    "forest": (classical.forest, same_outputs, "scikit-learn"),
+    "tfidf": (classical.tfidf, same_outputs, "scikit-learn"),
 }
 
 
@@ -124,13 +124,8 @@ def built_folder(name: str, recipe: Recipe, store: Store) -> Path:
     """The recipe's model and data sets in the cache, built if they are not there."""
     folder = store.cache / name
     if not folder.exists():
-        store.cache.mkdir(parents=True, exist_ok=True)
-        # Built aside and then moved, so that an interrupted build leaves nothing to be trusted.
-        with tempfile.TemporaryDirectory(dir=store.cache) as scratch:
-            built = Path(scratch, name)
-            built.mkdir()
-            _make(recipe, built)
-            built.rename(folder)
+        with drafting_folder(folder) as draft:
+            _make(recipe, draft)
     return folder
 
 

@@ -19,8 +19,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from onnx2torch_bridge.conversion import convert
 from onnx2torch_bridge.reading.arrays import run_on_arrays
 from onnx2torch_bridge.validation.data_sets import read_data_set
-from onnx2torch_bridge.validation.layout import open_layout
-from onnx2torch_bridge.validation.precision import TF32_TOLERANCE
+from onnx2torch_bridge.validation.model_folders import open_layout
+from onnx2torch_bridge.validation.tf32 import TF32_TOLERANCE
 
 # The positions of the operands that are multiplied.
 _OPERANDS = {

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, overload
+from typing import IO, Any, overload
 
 import onnx
 import onnx_ir as ir
@@ -14,23 +14,25 @@ from .conversion import converting
 from .errors import ExportError
 from .module.converted import ConvertedModule
 from .onnx_export.emitter import NeedsTracing
-from .onnx_export.files import save, to_proto
+from .onnx_export.files import save, to_proto, write_to_stream
 from .onnx_export.models import write_model
 from .onnx_export.tracing import DynamicAxes, trace_model
 from .reading.signature import Signature
 from .reading.value_types import TensorType
-from .validation.exported import check_export
+from .validation.export_check import check_export
 
 _OLDEST_TRACED_OPSET = 18
+
+Target = str | os.PathLike[str] | IO[bytes]
 
 
 @overload
 def export(model: nn.Module, path: None = None, **options: Any) -> onnx.ModelProto: ...
 @overload
-def export(model: nn.Module, path: str | os.PathLike[str], **options: Any) -> None: ...
+def export(model: nn.Module, path: Target, **options: Any) -> None: ...
 def export(  # type: ignore[misc]
     model: nn.Module,
-    path: str | os.PathLike[str] | None = None,
+    path: Target | None = None,
     *,
     args: Any = None,
     opset: int | None = None,
@@ -45,6 +47,7 @@ def export(  # type: ignore[misc]
     converted one with edits beyond stock layers, is traced by torch.onnx.export, and needs `args`.
 
     Args:
+        path: A path, or a file that is open for writing bytes.
         args: Example inputs: a tensor, or a tuple of them.
         opset: By default the one that a converted model came with, and 11 at the least.
         input_names, output_names: Names for a traced module's inputs and outputs.
@@ -53,6 +56,8 @@ def export(  # type: ignore[misc]
         check: Runs the result in onnxruntime, and raises if it does not match the module. The
             old file then stays.
     """
+    if not (path is None or isinstance(path, str | os.PathLike) or hasattr(path, "write")):
+        raise ExportError(f"Export writes to a path or an open file, not a {type(path).__name__}.")
     args = args if args is None or isinstance(args, tuple) else (args,)
     naming = {
         "input_names": input_names,
@@ -61,13 +66,16 @@ def export(  # type: ignore[misc]
     }
     written = _write(model, args, opset, naming)
     checker = partial(check_export, model, args) if check else None
-    if path is not None:
+    if isinstance(path, str | os.PathLike):
         save(written, Path(path), checker)
         return None
     proto = to_proto(written)
     if checker is not None:
         checker(proto)
-    return proto
+    if path is None:
+        return proto
+    write_to_stream(proto, path)
+    return None
 
 
 def _write(

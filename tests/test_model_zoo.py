@@ -3,7 +3,6 @@ import http.server
 import json
 import threading
 
-import numpy as np
 import onnx
 import pytest
 
@@ -13,10 +12,9 @@ from model_zoo.command import main
 from model_zoo.downloads import Store, Unavailable
 from model_zoo.oracle import record_data_sets
 from onnx2torch_bridge.compare import compare
-from onnx2torch_bridge.validation.data_sets import DataSet
 from onnx2torch_bridge.validation.verification import verify
 from tests.data_sets import A, B, pack, subtraction
-from tests.helpers import floats, run_onnxruntime, shared
+from tests.helpers import run_onnxruntime, shared
 
 PATH = "validated/vision/toys/model/toy-1.tar.gz"
 
@@ -164,7 +162,7 @@ def test_a_recipe_is_built_once_and_not_run_without_its_tools(run, tmp_path, mon
             raise ModuleNotFoundError(name="timm")
         return [{"a": A, "b": B}]
 
-    monkeypatch.setitem(suite.RECIPES, "made", (recipe, criteria.as_near_as_onnxruntime, ""))
+    monkeypatch.setitem(suite.RECIPES, "made", (recipe, criteria.same_outputs, ""))
     assert "needs timm" in run("made")[1]
     assert [run("made")[0], run("made")[0]] == [0, 0]
     assert len(builds) == 2
@@ -185,19 +183,3 @@ def test_light_models_notice_their_input_and_a_wrong_padding(tmp_path, name):
     pads[-1].ints[:] = [0, 0, 2, 2]
     onnx.save(model, file)
     assert not verify(tmp_path)
-
-
-def test_the_distance_criterion_allows_rounding_noise_and_nothing_else():
-    expected, noise = floats(1000), floats(1000, seed=1) / 100
-    judge = criteria.by_distance({"y": criteria.distance(expected + noise, expected)})
-
-    def passes(actual):
-        return judge(DataSet("set", {}, {"y": expected}), "y", actual).matches
-
-    assert passes(expected - noise)
-    assert not passes(expected + 3 * noise)
-    assert not passes(expected * 1.1)
-    assert not passes(expected[:-1])
-    assert not passes(expected * np.nan)
-    judge = criteria.by_distance({"y": 1.0})
-    assert not passes(expected * 0)

@@ -58,6 +58,7 @@ def convert(
         raise InputError("Example inputs and --dim are for tracing a .pt2 program only.")
     with showing_progress() as progress:
         from ..atomic import check_target, drafting
+        from ..codegen.package import to_source
         from . import torch_files
         from .loading import keep_off, load
 
@@ -67,12 +68,14 @@ def convert(
         loaded = load(model, "cpu", path, outputs=value or None, dynamic_batch=dynamic_batch)
         progress("Tracing" if form == "program" else "Writing")
         shapes = {}
-        with drafting(path, is_folder=form == "source") as draft:
-            if form == "program":
-                shapes = torch_files.write_program(
-                    loaded.module, loaded.run(inputs, dim, 0)[0], draft
-                )
-            else:
+        if form == "source":
+            to_source(loaded.module, path)
+        elif form == "program":
+            feeds = loaded.run(inputs, dim, 0).feeds
+            with drafting(path) as draft:
+                shapes = torch_files.write_program(loaded.module, feeds, draft)
+        else:
+            with drafting(path) as draft:
                 torch_files.WRITERS[form](loaded.module, draft)
     if as_json:
         print_json({"path": output, "form": form} | ({"inputs": shapes} if shapes else {}))

@@ -35,7 +35,7 @@ def draw(source: str, path: Path, depth: int | None, dims: Dims) -> None:
     check_target(path)
     with converting():
         model = read_model(source)
-        keep_off(path, files_of(source, model))
+        keep_off(path, files_of(source))
         signature = prepare(model, expose(model), read_weights=False)
         module = lower(model, signature, torch.device("meta"))
     boxes = _outline_with_shapes(module, dims)

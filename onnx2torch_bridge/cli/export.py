@@ -43,8 +43,7 @@ def export(
         from .torch_files import export_file
 
         check_target(output)
-        for written in (output, output.with_name(f"{output.name}.data")):
-            keep_off(written, [source, *(examples or ())])
+        keep_off(output, [source, *(examples or ())])
         progress("Exporting")
         export_file(source, output, examples or [], opset, check)
     if as_json:

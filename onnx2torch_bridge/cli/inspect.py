@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ..inspection import Inspection
 
 _MOST_LISTED = 12
+_LONGEST_SIZE = 40
 
 
 def inspect(
@@ -76,8 +77,8 @@ def _facts(found: "Inspection") -> list[tuple[str, str]]:
     counts = ", ".join(f"{name}\0{count}" for name, count in found.operators.items())
     unknown = "unknown while operators are unsupported"
     sections = {
-        "Inputs": _some([f"{name}: {kind}" for name, kind in found.signature.inputs.items()]),
-        "Outputs": _some([f"{name}: {kind}" for name, kind in found.signature.outputs.items()]),
+        "Inputs": _some([_line(*each) for each in found.signature.inputs.items()]),
+        "Outputs": _some([_line(*each) for each in found.signature.outputs.items()]),
         "Opsets": [", ".join(f"{domain} {number}" for domain, number in data["opsets"].items())],
         "Producer": [data["producer"] or "not given"],
         "Parameters": [unknown if found.parameters is None else f"{found.parameters:,}"],
@@ -91,6 +92,15 @@ def _facts(found: "Inspection") -> list[tuple[str, str]]:
         for label, lines in sections.items()
         for index, line in enumerate(lines or ["none"])
     ]
+
+
+def _line(name: str, kind: Any) -> str:
+    """Exporters name some sizes by the whole formula that gives them."""
+    text = str(kind)
+    for size in sorted(map(str, getattr(kind, "shape", None) or ()), key=len, reverse=True):
+        if len(size) > _LONGEST_SIZE:
+            text = text.replace(size, f"{size[: _LONGEST_SIZE - 3]}...")
+    return f"{name}: {text}"
 
 
 def _some(lines: list[str]) -> list[str]:

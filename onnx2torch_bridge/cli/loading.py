@@ -13,16 +13,32 @@ import torch
 
 from ..conversion import convert
 from ..errors import InputError
-from ..ir_tools.editing import graphs, walk
 from ..module.converted import ConvertedModule
-from ..passes.samples import Feeds, candidates, first_accepted
+from ..passes.samples import Feeds, candidates, described, first_accepted
 from ..reading.arrays import run_on_arrays
+from ..reading.data_files import data_files
 from ..reading.signature import Signature
 from ..reading.sources import local_path, read_model
-from ..reading.storage import StoredTensor, is_a
 from ..validation.data_sets import read_inputs
 from ..validation.verification import usable_device
 from .options import parse_dims
+
+
+@dataclass(frozen=True)
+class Run:
+    feeds: Feeds
+    results: list[Any]
+    made_up: list[str]
+    """The inputs that the user did not give."""
+    seed: int
+
+    def inputs_text(self) -> str:
+        text = described(self.feeds)
+        if len(self.made_up) == len(self.feeds):
+            return f"{text}, made up with seed {self.seed}" if self.feeds else text
+        if self.made_up:
+            return f"{text}. Not given, so made up with seed {self.seed}: {', '.join(self.made_up)}"
+        return text
 
 
 @dataclass(frozen=True)
@@ -42,7 +58,7 @@ class Loaded:
         dims: list[str] | None,
         seed: int,
         function: Callable[..., Any] | None = None,
-    ) -> tuple[Feeds, list[Any]]:
+    ) -> Run:
         """Inputs that the module accepts, and its results. `function` stands in for the module."""
         signature = self.module.signature
         given = given_inputs(inputs, signature)
@@ -52,26 +68,22 @@ class Loaded:
             return run_on_arrays(function or self.module, signature, feeds, self.device)
 
         choices = candidates(signature, self.graph, given, parse_dims(dims), seed)
-        return first_accepted(choices, attempt)
+        feeds, results = first_accepted(choices, attempt)
+        return Run(feeds, results, [name for name in feeds if name not in given], seed)
 
 
 def load(model: str, device: str = "cpu", output: Path | None = None, **options: Any) -> Loaded:
     """`output` is where the command will write."""
     target, read = usable_device(device), read_model(model)
     if output is not None:
-        keep_off(output, files_of(model, read))
+        keep_off(output, files_of(model))
     return Loaded(convert(read, device=target, **options), target, read.graph)
 
 
-def files_of(name: str, model: ir.Model) -> set[Path]:
+def files_of(model: str) -> list[Path]:
     """The model's own file, and those of its external data."""
-    roots = [model.graph, *(function.graph for function in model.functions.values())]
-    tensors: list[Any] = []
-    for root in roots:
-        tensors += [v.const_value for each in graphs(root) for v in each.initializers.values()]
-        tensors += [given.value for node in walk(root) for given in node.attributes.values()]
-    stored = (tensor for tensor in tensors if is_a(tensor, StoredTensor))
-    return {local_path(name), *(f / each.location for each in stored for f in each.storage.folders)}
+    file = local_path(model)
+    return [file, *(data_files(file) or ())]
 
 
 def keep_off(output: Path, inputs: Iterable[str | Path]) -> None:

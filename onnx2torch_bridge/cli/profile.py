@@ -24,7 +24,6 @@ def profile(
 ) -> None:
     """Time a model by ONNX node and by operator type."""
     with showing_progress() as progress:
-        from ..passes.samples import described
         from ..reading.arrays import torch_inputs
         from .loading import load
         from .timing import time_nodes
@@ -32,8 +31,8 @@ def profile(
         progress("Converting")
         loaded = load(model, device, dynamic_batch=dynamic_batch)
         progress("Warming up")
-        feeds, _ = loaded.run(inputs, dim, seed)
-        arguments = torch_inputs(loaded.module.signature, feeds, loaded.device)
+        run = loaded.run(inputs, dim, seed)
+        arguments = torch_inputs(loaded.module.signature, run.feeds, loaded.device)
         timings = time_nodes(loaded.module, [*arguments.values()], loaded.device, runs, progress)
     if as_json:
         print_json(timings.to_dict())
@@ -49,7 +48,7 @@ def profile(
     nodes = [[n.name, n.op_type, n.shape, *cells(n.seconds)] for n in timings.nodes[:top]]
     print_table(("Node", "Operator", "Shape", "ms", "Share"), nodes)
     print_line("")
-    print_line(f"The fastest of {timings.runs} runs on {device}, with {described(feeds)}.")
+    print_line(f"The fastest of {timings.runs} runs on {device}, with {run.inputs_text()}.")
     print_line(
         f"A whole call takes {timings.call_seconds * 1e3:.3f} ms, "
         f"and its nodes one by one {total * 1e3:.3f} ms."

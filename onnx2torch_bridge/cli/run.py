@@ -28,24 +28,23 @@ def run_model(
 ) -> None:
     """Run a model, and sum up its outputs."""
     with showing_progress() as progress:
-        from ..passes.samples import described
-        from . import results
+        from . import run_outputs
         from .loading import keep_off, load
 
         if output is not None:
-            results.check_name(output)
+            run_outputs.check_name(output)
             keep_off(output, inputs or ())
         progress("Converting")
         loaded = load(model, device, output, outputs=value or None, dynamic_batch=dynamic_batch)
         progress("Running")
-        feeds, values = loaded.run(inputs, dim, seed, loaded.optimized() if optimize else None)
-        outputs = dict(zip(loaded.module.signature.output_names, values, strict=True))
+        run = loaded.run(inputs, dim, seed, loaded.optimized() if optimize else None)
+        outputs = dict(zip(loaded.module.signature.output_names, run.results, strict=True))
         if output is not None:
-            results.save(outputs, output)
+            run_outputs.save(outputs, output)
     if as_json:
-        print_json(results.to_dict(feeds, outputs))
+        print_json(run_outputs.to_dict(run.feeds, outputs) | {"made_up": run.made_up})
         return
-    print_table(results.HEADINGS, [results.row(*each) for each in outputs.items()])
-    print_line(f"Ran on {described(feeds)}" + ("." if inputs else f", made up with seed {seed}."))
+    print_table(run_outputs.HEADINGS, [run_outputs.row(*each) for each in outputs.items()])
+    print_line(f"Ran on {run.inputs_text()}.")
     if output is not None:
         print_line(f"Wrote {output}.")

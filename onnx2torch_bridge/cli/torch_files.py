@@ -1,6 +1,7 @@
 """Writes and opens PyTorch's own kinds of file."""
 
 import inspect
+import io
 import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -20,25 +21,47 @@ from ..reading.tensors import from_numpy
 from ..validation.data_sets import read_npy
 
 
-def _write_source(module: ConvertedModule, path: Path) -> None:
-    from ..codegen.package import to_source
+class _PatientFile(io.BufferedWriter):
+    """Keeps a failure to write until it is closed: torch's zip writer would abort the process."""
 
-    to_source(module, path)
+    failure: OSError | None = None
+
+    def write(self, content: Any) -> int:
+        try:
+            if self.failure is None:
+                super().write(content)
+        except OSError as error:
+            self.failure = error
+        return memoryview(content).nbytes
+
+    def flush(self) -> None:
+        try:
+            super().flush()
+        except OSError as error:
+            self.failure = error
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+        if self.failure is not None:
+            raise self.failure
 
 
 def _write_module(module: ConvertedModule, path: Path) -> None:
-    with path.open("wb") as file:  # Given a path, torch reports a full disk as its own fault.
+    with _PatientFile(io.FileIO(path, "w")) as file:
         torch.save(module, file)
 
 
 def _write_weights(module: ConvertedModule, path: Path) -> None:
+    from safetensors import SafetensorError
     from safetensors.torch import save_model
 
-    save_model(module, str(path))
+    try:
+        save_model(module, str(path))
+    except SafetensorError as error:
+        raise OSError(brief(error)) from error
 
 
 WRITERS: dict[str, Callable[[ConvertedModule, Path], None]] = {
-    "source": _write_source,
     "module": _write_module,
     "weights": _write_weights,
 }
@@ -50,7 +73,10 @@ def write_program(module: ConvertedModule, feeds: Feeds, path: Path) -> dict[str
     try:
         with quietly():
             program = torch.export.export(module, arguments, dynamic_shapes=module.dynamic_shapes)
-            torch.export.save(program, path)
+            with _PatientFile(io.FileIO(path, "w")) as file:
+                torch.export.save(program, file)
+    except OSError:
+        raise
     except Exception as error:  # torch.export's errors share no base.
         raise ExportError(
             f"torch.export cannot capture this model; a .pt file or source code can: {brief(error)}"

@@ -43,7 +43,7 @@ def verify(
     ] = None,
     atol: Annotated[
         float | None,
-        typer.Option(help="Error allowed besides, relative to the peak.  [default: 1e-4]"),
+        typer.Option(help="Error allowed besides, relative to the peak.  [float32: 1e-4]"),
     ] = None,
     device: Device = "cpu",
     strict_float32: Annotated[

@@ -7,11 +7,11 @@ from pathlib import Path
 from safetensors import SafetensorError
 from torch import fx, nn
 
+from ..atomic import drafting_folder
 from ..errors import ExportError, brief
 from . import support
 from .classes import Classes
 from .constructors import check_no_hooks
-from .folders import check_writable, staged
 from .storing import save
 from .text import Import, import_lines
 from .values import Values
@@ -61,7 +61,11 @@ def to_source(model: nn.Module, folder: str | os.PathLike[str], *, overwrite: bo
     if not isinstance(model, fx.GraphModule):
         raise ExportError(f"to_source takes a converted model, not a {type(model).__name__}.")
     try:
-        check_writable(Path(folder), overwrite)
+        if not overwrite and Path(folder).is_dir() and any(Path(folder).iterdir()):
+            raise ExportError(
+                f"The folder {os.fspath(folder)!r} has files in it. Choose another, or pass "
+                "overwrite=True."
+            )
         _write(model, Path(folder))
     except (OSError, SafetensorError) as error:
         raise ExportError(f"Cannot write to {os.fspath(folder)!r}: {brief(error)}") from error
@@ -75,7 +79,7 @@ def _write(model: fx.GraphModule, folder: Path) -> None:
     stores = {_WEIGHTS: model.state_dict(keep_vars=True)}
     if values.stored:
         stores[_CONSTANTS] = values.stored
-    with staged(folder) as stage:
+    with drafting_folder(folder, overwrite=True) as stage:
         (stage / "ops").mkdir()
         for name, text in texts.items():
             (stage / name).write_text(text, encoding="utf-8", newline="\n")

@@ -1,17 +1,21 @@
 """Serialises a model. A file is written tensor by tensor, and appears whole or not at all."""
 
-import os
+import io
 import shutil
-import tempfile
 from collections.abc import Callable
+from itertools import chain, count
 from pathlib import Path
+from typing import IO
 
 import onnx
 import onnx_ir as ir
 
-from ..errors import ExportError
+from ..atomic import drafting, real_path, replace, reporting_failure
+from ..errors import ExportError, brief
+from ..reading.data_files import data_files, other_reader
+from ..reading.hub import follow_links, is_snapshot_link
 from ..reading.protos import restore_maps
-from ..reading.wire import field_header, refer_to
+from ..reading.wire_format import field_header, refer_to
 from .tensors import is_streamed, memory_of
 
 LARGEST_FILE = (1 << 31) - 1
@@ -44,34 +48,80 @@ def _is_too_large(proto: onnx.ModelProto, weights: Weights) -> bool:
 def to_proto(model: ir.Model) -> onnx.ModelProto:
     proto, weights = _split(model)
     if _is_too_large(proto, weights):
-        raise ExportError("The model is over 2 GB, which no ModelProto can hold. Give a path.")
+        raise ExportError(
+            "The model is over 2 GB, which no ModelProto or single file can hold. Give a path."
+        )
     for header, tensor in weights:
         proto.graph.initializer.append(header)
         proto.graph.initializer[-1].raw_data = bytes(memory_of(tensor))
     return proto
 
 
+def write_to_stream(proto: onnx.ModelProto, file: IO[bytes]) -> None:
+    rest = memoryview(proto.SerializeToString())
+    try:
+        with reporting_failure(getattr(file, "name", "the open file")):
+            # An unbuffered file may take only a part.
+            while isinstance(file, io.RawIOBase) and rest:
+                rest = rest[file.write(rest) :]
+            file.write(rest.tobytes())
+            if hasattr(file, "flush"):
+                file.flush()
+    except (TypeError, ValueError) as error:
+        raise ExportError(f"The file must be open with the mode 'wb': {brief(error)}.") from error
+
+
 def save(model: ir.Model, path: Path, check: Callable[[Path], None] | None = None) -> None:
     """`check` sees the new file before it replaces the old one."""
     proto, weights = _split(model)
-    try:
-        # Renaming never touches the old file's bytes, so modules mapped from it stay valid.
-        with tempfile.TemporaryDirectory(prefix=".export-", dir=path.parent) as folder:
-            draft = Path(folder, path.name)
-            is_external = _is_too_large(proto, weights)
-            if is_external:
-                _write_with_data(proto, weights, draft)
-            else:
-                _write_whole(proto, weights, draft)
-            if check is not None:
-                check(draft)
-            if is_external:
-                _publish_data(proto, draft, path)
-            _replace(draft, path)
-            if is_external:
-                path.with_name(_spare_name(draft)).unlink(missing_ok=True)
-    except OSError as error:
-        raise ExportError(f"Cannot write {str(path)!r}: {error.strerror}.") from error
+    spare = None
+    with drafting(path) as draft:
+        _check_replaceable(path)
+        is_external = _is_too_large(proto, weights)
+        if is_external:
+            data = draft.with_name(_data_name(path))
+            _write_with_data(proto, weights, draft, data)
+        else:
+            _write_whole(proto, weights, draft)
+        if check is not None:
+            check(draft)
+        if is_external:
+            spare = _publish_data(proto, data, real_path(path))
+    if spare is not None:
+        spare.unlink()
+
+
+def _check_replaceable(path: Path) -> None:
+    place = real_path(path)
+    if is_snapshot_link(follow_links(path)):
+        problem = "it links into the Hugging Face cache, whose files other models share"
+    elif not place.exists() or not place.stat().st_size or data_files(place) is not None:
+        return
+    elif reader := other_reader(place, place):
+        problem = f"it holds the weights of {reader.name!r}"
+    elif place.suffix.lower() != ".onnx":
+        problem = "it is no ONNX model, and may hold a model's weights"
+    else:
+        return
+    raise ExportError(f"{str(path)!r} is not written over: {problem}. Choose another name.")
+
+
+def _data_name(path: Path) -> str:
+    """The first name that is free, or that only the model being replaced uses."""
+    place = real_path(path)
+    owned = data_files(place) or set()
+
+    def is_usable(name: str) -> bool:
+        file, beside_link = place.with_name(name), path.with_name(name)
+        # A reader that is given a link looks beside the link first.
+        if beside_link.exists() and real_path(beside_link) != real_path(file):
+            return False
+        if not file.exists():
+            return True
+        return real_path(file) in owned and not other_reader(real_path(file), place)
+
+    numbered = (f"{place.name}.{number}.data" for number in count(1))
+    return next(filter(is_usable, chain([f"{place.name}.data"], numbered)))
 
 
 def _write_whole(proto: onnx.ModelProto, weights: Weights, path: Path) -> None:
@@ -88,46 +138,33 @@ def _write_whole(proto: onnx.ModelProto, weights: Weights, path: Path) -> None:
             file.writelines((prefix, memory_of(tensor)))
 
 
-def _data_of(path: Path) -> Path:
-    return path.with_name(f"{path.name}.data")
-
-
-def _spare_name(draft: Path) -> str:
-    return f"{draft.name}.{draft.parent.name.removeprefix('.')}.data"
-
-
-def _write_with_data(proto: onnx.ModelProto, weights: Weights, path: Path) -> None:
-    with _data_of(path).open("wb") as file:
+def _write_with_data(proto: onnx.ModelProto, weights: Weights, path: Path, data: Path) -> None:
+    with data.open("wb") as file:
         for header, tensor in weights:
             file.write(bytes(-file.tell() % _ALIGNMENT))
-            refer_to(header, _data_of(path).name, file.tell(), tensor.nbytes)
+            refer_to(header, data.name, file.tell(), tensor.nbytes)
             file.write(memory_of(tensor))
             proto.graph.initializer.append(header)
     path.write_bytes(proto.SerializeToString())
 
 
-def _publish_data(proto: onnx.ModelProto, draft: Path, path: Path) -> None:
+def _publish_data(proto: onnx.ModelProto, data: Path, path: Path) -> Path | None:
     """Moves the weights to their place, so that `path` is a whole model at every moment.
 
     No two files can be replaced at once. So if the old model has weights there, a new model that
-    finds its weights under a spare name stands in while they are replaced.
+    finds its weights under a spare name stands in while they are replaced. Returns that spare.
     """
-    if _data_of(path).exists():
-        spare = path.with_name(_spare_name(draft))
+    place, spare = path.with_name(data.name), None
+    if place.exists():
+        spare = path.with_name(f"{path.name}{data.parent.name}.data")
         try:
-            spare.hardlink_to(_data_of(draft))
+            spare.hardlink_to(data)
         except OSError:  # FAT and some network drives have no links.
-            shutil.copyfile(_data_of(draft), spare)
+            shutil.copyfile(data, spare)
         for tensor in proto.graph.initializer:
             if tensor.external_data:
                 tensor.external_data[0].value = spare.name
-        stand_in = draft.with_name(spare.name)
-        stand_in.write_bytes(proto.SerializeToString())
-        _replace(stand_in, path)
-    _replace(_data_of(draft), _data_of(path))
-
-
-def _replace(new: Path, old: Path) -> None:
-    if old.exists():
-        shutil.copymode(old, new)
-    os.replace(new, old)
+        with drafting(path) as stand_in:
+            stand_in.write_bytes(proto.SerializeToString())
+    replace(data, place)
+    return spare

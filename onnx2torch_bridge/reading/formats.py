@@ -8,9 +8,11 @@ from google.protobuf.message import DecodeError
 
 from ..errors import InvalidModelError, brief
 from .storage import Storage
-from .wire import without_weights
+from .wire_format import without_weights
 
 _HEAD = 512
+_LARGEST_GUESSED = 1 << 26
+"""Bytes. A larger file is not copied just to tell what else it is."""
 _CONTROL_BYTES = re.compile(rb"[\x00-\x08\x0e-\x1f]")
 _LOOKALIKES = {
     rb"version https://git-lfs": "a Git LFS pointer. Fetch the real file with `git lfs pull`",
@@ -43,7 +45,7 @@ def parse(
         problem = "it has no graph, so it is truncated or of another format"
     except (DecodeError, ValueError):
         problem = "it is truncated, damaged or of another format"
-    if _is_tensor(content):
+    if len(content) <= _LARGEST_GUESSED and _is_tensor(content):
         problem = "it is a single tensor, as in a test data set"
     raise InvalidModelError(f"{name} is not an ONNX model: {problem}.")
 

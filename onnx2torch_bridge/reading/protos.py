@@ -12,7 +12,7 @@ from .storage import Storage
 from .structure import check_depth
 from .tensors import read_array
 from .value_types import MAP_DENOTATIONS, MAP_KEYS
-from .wire import refer_to
+from .wire_format import refer_to
 
 LARGEST_SPARSE = 1 << 30
 """Bytes that all of a model's sparse tensors may take once they are dense."""

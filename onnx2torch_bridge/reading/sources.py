@@ -3,9 +3,10 @@
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
+from typing import IO
 
 import onnx
 import onnx_ir as ir
@@ -14,10 +15,10 @@ from ..errors import InvalidModelError, brief
 from .formats import parse
 from .hub import HubFile
 from .protos import make_readable
-from .storage import Storage, map_file
+from .storage import Storage, folders_of, map_file
 from .structure import check_structure
 
-Source = str | os.PathLike[str] | bytes | onnx.ModelProto | ir.Model
+Source = str | os.PathLike[str] | bytes | IO[bytes] | onnx.ModelProto | ir.Model
 
 # onnx-ir logs the faults that check_structure then raises.
 _is_reading = ContextVar("is_reading", default=False)
@@ -28,14 +29,28 @@ logging.getLogger("onnx_ir.serde").addFilter(lambda record: not _is_reading.get(
 def opened_model(
     source: Source, *, base_dir: str | os.PathLike[str] | None = None, mmap: bool | None = None
 ) -> Iterator[ir.Model]:
-    yield read_model(source, base_dir=base_dir, mmap=mmap)
+    """As `read_model`, but on exit the model is emptied and its files are let go of.
+
+    Windows cannot replace a file while it is mapped.
+    """
+    storage = Storage(mmap)
+    model = _read(source, base_dir, storage)
+    try:
+        yield model
+    finally:
+        model.graph = ir.Graph((), (), nodes=())
+        model.functions.clear()
+        storage.release()
 
 
 def read_model(
     source: Source, *, base_dir: str | os.PathLike[str] | None = None, mmap: bool | None = None
 ) -> ir.Model:
     """A well-formed, sorted model that is ours to change. Weights are read when they are used."""
-    storage = Storage(mmap)
+    return _read(source, base_dir, Storage(mmap))
+
+
+def _read(source: Source, base_dir: str | os.PathLike[str] | None, storage: Storage) -> ir.Model:
     if base_dir is not None:
         storage.folders = [Path(base_dir)]
     if isinstance(source, ir.Model):
@@ -46,10 +61,12 @@ def read_model(
         model = _from_proto(parse(memoryview(source), "The data", storage), storage)
     elif isinstance(source, str | os.PathLike):
         model = _from_proto(_open(os.fspath(source), storage), storage)
+    elif hasattr(source, "read"):
+        model = _from_proto(_read_stream(source, storage), storage)
     else:
         raise InvalidModelError(
             f"A {type(source).__name__} is not a model. Give a path, 'hf://org/repo/file.onnx', "
-            "bytes, an onnx.ModelProto or an onnx_ir.Model."
+            "an open file, bytes, an onnx.ModelProto or an onnx_ir.Model."
         )
     check_structure(model)
     storage.attach(model)
@@ -65,9 +82,23 @@ def local_path(name: str | os.PathLike[str]) -> Path:
 def _open(name: str, storage: Storage) -> onnx.ModelProto:
     path = local_path(name)
     if not storage.folders:
-        storage.folders = [path.parent, Path(os.path.realpath(path)).parent]
+        storage.folders = folders_of(path)
         storage.hub_file = HubFile.at(name)
     return parse(map_file(path).data, repr(name), storage, is_mapped=True)
+
+
+def _read_stream(file: IO[bytes], storage: Storage) -> onnx.ModelProto:
+    try:
+        if isinstance(file.read(0), str):
+            raise ValueError("it is open as text. Open it with the mode 'rb'")
+        content = file.read()
+    except (OSError, ValueError) as error:
+        raise InvalidModelError(f"Cannot read the open file: {brief(error)}.") from error
+    # A stream's name need not be its path: it may be that of a member of an archive.
+    with suppress(AttributeError, OSError, TypeError):
+        if not storage.folders and os.path.samestat(os.fstat(file.fileno()), os.stat(file.name)):
+            storage.folders = folders_of(Path(file.name))
+    return parse(memoryview(content), "The open file", storage)
 
 
 def _clone(model: ir.Model, storage: Storage) -> ir.Model:

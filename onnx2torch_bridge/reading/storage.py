@@ -1,8 +1,10 @@
 """Where weights lie: in the model's own file, or in external files, which are checked first."""
 
+import gc
 import os
 import posixpath
 import uuid
+import weakref
 from collections import Counter
 from pathlib import Path, PureWindowsPath
 from typing import Any, TypeGuard, TypeVar
@@ -13,8 +15,9 @@ import onnx_ir as ir
 import torch
 from numpy.typing import NDArray
 
+from ..atomic import real_path
 from ..errors import InvalidModelError
-from .hub import HubFile
+from .hub import HubFile, follow_links, is_snapshot_link
 
 Kind = TypeVar("Kind")
 
@@ -45,13 +48,22 @@ def map_file(path: Path) -> NDArray[np.uint8]:
         raise InvalidModelError(f"Cannot read {str(path)!r}: {error}") from error
 
 
+def folders_of(model: Path) -> list[Path]:
+    """Where a model's external data may lie: beside it, or beside the file that it links to."""
+    return [model.parent, follow_links(model).parent]
+
+
+def normalised(location: str) -> str:
+    return posixpath.normpath(location.replace("\\", "/"))
+
+
 class StoredTensor(ir.LazyTensor):
     """A tensor in a file, which is opened only when the values are needed."""
 
     def __init__(self, storage: "Storage", external: ir.ExternalTensor) -> None:
         super().__init__(self._read, external.dtype, external.shape, name=external.name)
         self.storage = storage
-        self.location = posixpath.normpath(os.fspath(external.location).replace("\\", "/"))
+        self.location = normalised(os.fspath(external.location))
         self.offset = external.offset or 0
         self.length = external.length
         self.stays_mapped = False
@@ -158,6 +170,21 @@ class Storage:
             )
         return content[tensor.offset : end]
 
+    def release(self) -> None:
+        """Unmaps the files from which no weight stays mapped. Nothing can be read after this."""
+        kept = {tensor.location for tensor in self._tensors if tensor.stays_mapped}
+        maps = [
+            weakref.ref(content)
+            for location, content in self._contents.items()
+            if self._embedded.get(location, True) and location not in kept
+        ]
+        self._contents.clear()
+        # A graph is full of cycles, and its constants view the files. It is young as a rule, so
+        # the whole heap is seldom scanned.
+        for generation in (0, 2):
+            if any(alive() is not None for alive in maps):
+                gc.collect(generation)
+
     def _find(self, tensor: StoredTensor) -> Path:
         location = tensor.location
         if not self.folders:
@@ -167,15 +194,17 @@ class Storage:
             )
         if self.hub_file:
             return self.hub_file.beside(location).fetch()
-        allowed = [os.path.realpath(folder) for folder in self.folders]
+        allowed = [real_path(folder) for folder in self.folders]
         for folder in allowed:
-            path = Path(os.path.realpath(os.path.join(folder, location)))
-            if not any(map(path.is_relative_to, allowed)):
+            named = folder / location
+            path = real_path(named)
+            place = real_path(named.parent) if is_snapshot_link(named) else path
+            if not any(map(place.is_relative_to, allowed)):
                 raise self._outside(tensor)
             if os.path.exists(path):
                 return path
         raise InvalidModelError(
-            f"The external data file {location!r} is missing from {allowed[0]!r}. "
+            f"The external data file {location!r} is missing from {str(allowed[0])!r}. "
             f"It holds the weight {tensor.name!r}."
         )
 

@@ -21,7 +21,7 @@ from ..reading.signature import Signature, fits
 from ..reading.value_types import MapType, OptionalType, SequenceType, TensorType, ValueType
 from .archives import check_size
 from .errors import DataSetError
-from .layout import numbered
+from .model_folders import numbered
 
 _PROTOS: dict[type, Any] = {
     TensorType: onnx.TensorProto,

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from ..atomic import drafting
+from ..atomic import drafting_folder
 from ..errors import InputError, node_label, printable
 from ..reading.value_types import TensorType
 from .data_sets import write_data_set
@@ -58,8 +58,9 @@ class NodeCase:
         for name, tensor in (*tensors.items(), *((t.name, t) for t in graph.initializer)):
             kind = TensorType(tensor.data_type, tuple(tensor.dims))
             types[name] = f"{kind}, constant" if tensor.data_type else "constant"
+        opsets = {each.domain: each.version for each in self.model.opset_import}
         return {
-            "opset": {each.domain: each.version for each in self.model.opset_import}[node.domain],
+            "opset": opsets.get(node.domain),
             "attributes": {each.name: _attribute_text(each) for each in node.attribute},
             "inputs": {name: types[name] for name in (*node.input, *self.inputs) if name},
             "outputs": {name: type_text(value) for name, value in self.outputs.items()},
@@ -109,8 +110,7 @@ class NodeReport:
         """Writes the first faulty node as a new folder that `verify` reads."""
         if self.case is None:
             raise InputError("No node is faulty, so there is none to save.")
-        with drafting(Path(folder), is_folder=True) as draft:
-            draft.mkdir()
+        with drafting_folder(Path(folder)) as draft:
             (draft / "model.onnx").write_bytes(self.case.model.SerializeToString())
             write_data_set(draft / "test_data_set_0", self.case.inputs, self.case.outputs)
 
@@ -120,8 +120,11 @@ class NodeReport:
         shown = {*map(id, [*(self.faults[:_MOST_ROWS] or worst[:3]), self.first_drift])}
         return [
             [
-                *(printable(check.name or check.outputs[0]), printable(check.op_type)),
-                *(error_text(check.isolated), error_text(check.accumulated), _result(check)),
+                printable(check.name or check.outputs[0]),
+                printable(check.op_type),
+                error_text(check.isolated),
+                error_text(check.accumulated),
+                _result(check),
             ]
             for check in self.checks
             if everything or id(check) in shown
@@ -132,8 +135,10 @@ class NodeReport:
         if self.case is None or (fault := self.first_fault) is None:
             return []
         facts = self.case.facts()
+        opset = facts["opset"]
+        where = "whose domain is not imported" if opset is None else f"at opset {opset}"
         return [
-            f"The first to diverge is {fault}, at opset {facts['opset']}: {fault.problem}",
+            f"The first to diverge is {fault}, {where}: {fault.problem}",
             *(f"  attribute  {name} = {text}" for name, text in facts["attributes"].items()),
             *(f"  input      {name}: {text}" for name, text in facts["inputs"].items()),
             *(f"  output     {name}: {text}" for name, text in facts["outputs"].items()),

@@ -14,8 +14,8 @@ from ..errors import brief
 from ..passes.samples import Feeds
 from ..reading.arrays import run_on_arrays
 from .node_report import NodeCase, NodeCheck, NodeReport
-from .pieces import Pieces, Step, runs_of
 from .reference import Reference, own_error
+from .regions import SourceNode, Submodels, regions_of
 
 Progress = Callable[[str, int, int], None]
 """Takes what is being done, how many parts of it are done, and how many there are (0: unknown)."""
@@ -30,22 +30,24 @@ _STEPS_ALLOWED = 2
 def compare_nodes(
     model: ir.Model, feeds: Feeds, tolerance: Tolerance, device: torch.device, progress: Progress
 ) -> NodeReport:
-    runs = runs_of(model.graph)
-    last_use = {name: i for i, run in enumerate(runs) for step in run for name in step.inputs}
-    walker = _Walker(Pieces(model), feeds, tolerance, device)
-    total = sum(map(len, runs))
-    for index, run in enumerate(runs):
+    regions = regions_of(model.graph)
+    last_use = {
+        name: i for i, region in enumerate(regions) for node in region for name in node.inputs
+    }
+    walker = _Walker(Submodels(model), feeds, tolerance, device)
+    total = sum(map(len, regions))
+    for index, region in enumerate(regions):
         progress("Comparing nodes", len(walker.checks), total)
-        walker.check(run)
+        walker.check(region)
         walker.keep({name for name in walker.expected if last_use.get(name, -1) > index})
     return NodeReport(tuple(walker.checks), walker.case)
 
 
 class _Walker:
     def __init__(
-        self, pieces: Pieces, feeds: Feeds, tolerance: Tolerance, device: torch.device
+        self, submodels: Submodels, feeds: Feeds, tolerance: Tolerance, device: torch.device
     ) -> None:
-        self.pieces, self.tolerance, self.device = pieces, tolerance, device
+        self.submodels, self.tolerance, self.device = submodels, tolerance, device
         self.expected = dict(feeds)
         self.own = dict(feeds)
         """Our accumulated values."""
@@ -60,84 +62,93 @@ class _Walker:
         self.expected = {name: self.expected[name] for name in names}
         self.own = {name: self.own[name] for name in names & self.own.keys()}
 
-    def check(self, run: list[Step]) -> None:
-        model = self.pieces.model(run, self.expected)
+    def check(self, region: list[SourceNode]) -> None:
+        model = self.submodels.model(region, self.expected)
         reference = Reference(model)
         self.expected |= reference.run({v.name: self.expected[v.name] for v in model.graph.input})
-        self.pieces.types |= reference.output_types()
+        self.submodels.types |= reference.output_types()
         del model, reference
-        for name in (name for step in run if step.is_random for name in step.outputs):
+        for name in (name for node in region if node.is_random for name in node.outputs):
             self.own[name] = self.expected[name]
             self.exact.add(name)
-        steps = [step for step in run if not step.is_random]
-        isolated = self._isolated(steps)
-        accumulated = self._accumulated(steps)
-        for step in run:
-            self._record(step, isolated.get(step), accumulated.get(step))
+        nodes = [node for node in region if not node.is_random]
+        isolated = self._isolated(nodes)
+        accumulated = self._accumulated(nodes)
+        for node in region:
+            self._record(node, isolated.get(node), accumulated.get(node))
 
-    def _run(self, steps: Sequence[Step], values: Mapping[str, Any], apart: bool) -> dict[str, Any]:
-        module = convert(self.pieces.model(steps, values, apart=apart), device=self.device)
+    def _run(
+        self, nodes: Sequence[SourceNode], values: Mapping[str, Any], apart: bool
+    ) -> dict[str, Any]:
+        module = convert(self.submodels.model(nodes, values, apart=apart), device=self.device)
         signature = module.signature
         results = run_on_arrays(
             module, signature, [values[n] for n in signature.inputs], self.device
         )
-        return dict(zip((name for step in steps for name in step.outputs), results, strict=True))
+        return dict(zip((name for node in nodes for name in node.outputs), results, strict=True))
 
-    def _isolated(self, steps: list[Step]) -> dict[Step, Verdict]:
+    def _isolated(self, nodes: list[SourceNode]) -> dict[SourceNode, Verdict]:
         """All in one module. If that raises, halving it finds the nodes that do."""
         try:
-            results = self._run(steps, self.expected, apart=True) if steps else {}
+            results = self._run(nodes, self.expected, apart=True) if nodes else {}
         except Exception as error:  # A user's operator may raise anything.
-            if len(steps) == 1:
-                return {steps[0]: (math.inf, f"it raised: {brief(error.__cause__ or error)}")}
-            half = len(steps) // 2
-            return self._isolated(steps[:half]) | self._isolated(steps[half:])
-        return {step: self._judge(step, results) for step in steps}
+            if len(nodes) == 1:
+                return {nodes[0]: (math.inf, f"it raised: {brief(error.__cause__ or error)}")}
+            half = len(nodes) // 2
+            return self._isolated(nodes[:half]) | self._isolated(nodes[half:])
+        return {node: self._judge(node, results) for node in nodes}
 
-    def _accumulated(self, steps: list[Step]) -> dict[Step, Verdict]:
-        if not self.is_accumulating or not steps:
+    def _accumulated(self, nodes: list[SourceNode]) -> dict[SourceNode, Verdict]:
+        if not self.is_accumulating or not nodes:
             return {}
         try:
-            self.own |= self._run(steps, self.own, apart=False)
+            self.own |= self._run(nodes, self.own, apart=False)
         except Exception:  # The isolated run, or the whole model's, reports what went wrong.
             self.is_accumulating = False
             return {}
         verdicts = {}
-        for step in steps:
-            verdicts[step] = self._judge(step, self.own)
-            if any(_shape(self.own[name]) != _shape(self.expected[name]) for name in step.outputs):
+        for node in nodes:
+            verdicts[node] = self._judge(node, self.own)
+            if any(_shape(self.own[name]) != _shape(self.expected[name]) for name in node.outputs):
                 self.is_accumulating = False
                 break
         return verdicts
 
-    def _judge(self, step: Step, results: Mapping[str, Any]) -> Verdict:
+    def _judge(self, node: SourceNode, results: Mapping[str, Any]) -> Verdict:
         # onnxruntime computes narrow floats in float32, and skips the rounding between nodes.
-        types = (getattr(self.expected[n], "dtype", None) for n in (*step.inputs, *step.outputs))
+        types = (getattr(self.expected[n], "dtype", None) for n in (*node.inputs, *node.outputs))
         floor = _STEPS_ALLOWED * max(_HALF_FLOATS.get(str(dtype), 0.0) for dtype in types)
         limit = Tolerance(self.tolerance.rtol, max(self.tolerance.atol, floor))
-        noise = own_error([step.node])
-        verdicts = [_verdict(results[n], self.expected[n], limit, noise) for n in step.outputs]
+        noise = own_error([node.original])
+        verdicts = [_verdict(results[n], self.expected[n], limit, noise) for n in node.outputs]
         return max(verdicts, key=lambda verdict: (verdict[1] is not None, verdict[0]))
 
-    def _record(self, step: Step, isolated: Verdict | None, accumulated: Verdict | None) -> None:
+    def _record(
+        self, node: SourceNode, isolated: Verdict | None, accumulated: Verdict | None
+    ) -> None:
         error, problem = isolated or (None, None)
         drift, drift_problem = accumulated or (None, None)
         if drift == 0:
-            self.exact.update(step.outputs)
-        if drift_problem and not problem and self.exact.issuperset(step.inputs):
+            self.exact.update(node.outputs)
+        if drift_problem and not problem and self.exact.issuperset(node.inputs):
             problem = f"right alone, but not among its neighbours: {drift_problem}"
-        node = step.node
         self.checks.append(
             NodeCheck(
-                *(node.name or "", node.domain, node.op_type, step.outputs),
-                *(error, drift, problem, drift_problem is not None),
+                name=node.original.name or "",
+                domain=node.original.domain,
+                op_type=node.original.op_type,
+                outputs=node.outputs,
+                isolated=error,
+                accumulated=drift,
+                problem=problem,
+                drifts=drift_problem is not None,
             )
         )
         if problem and self.case is None:
             self.case = NodeCase(
-                self.pieces.model([step], self.expected),
-                {name: self.expected[name] for name in step.inputs},
-                {name: self.expected[name] for name in step.outputs},
+                self.submodels.model([node], self.expected),
+                {name: self.expected[name] for name in node.inputs},
+                {name: self.expected[name] for name in node.outputs},
             )
 
 

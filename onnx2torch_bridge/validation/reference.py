@@ -3,7 +3,7 @@
 import ctypes
 import re
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from onnx import helper, numpy_helper
 
 from ..errors import NodeError, UnsupportedError, brief
 from ..ir_tools.cleanup import remove_unused_nodes
-from ..ir_tools.editing import input_at, subgraphs
+from ..ir_tools.editing import input_at, subgraphs, walk
 from ..onnx_export.files import save
 from ..ops.registry import built_in
 from ..passes.inlining import inline_functions
@@ -31,6 +31,11 @@ _NOISE = re.compile(
     r"|Non-zero status code returned |\S+\.(cc|h):\d+ (.*?\)( const)?( \[with .*?\])? |\w+ )?"
 )
 _NOT_IN_NUMPY = re.compile(r"tensor\((bfloat16|float\de\w+|u?int[24])\)", re.IGNORECASE)
+_INTEGER_PRODUCT = re.compile(r"QLinear(Conv|MatMul)|Integer|QGemm|QAttention|QuantizeMatMul")
+SATURATION = (
+    "This CPU has no VNNI, so onnxruntime clips sums of uint8 x int8 products, which the module "
+    "computes exactly. That may be the cause."
+)
 
 
 def read_flat(source: Source) -> ir.Model:
@@ -58,6 +63,16 @@ def is_random(node: ir.Node) -> bool:
     return any(is_random(inner) for graph in subgraphs(node) for inner in graph)
 
 
+def dependents(graph: ir.Graph, is_source: Callable[[ir.Node], bool]) -> set[ir.Value]:
+    """The main graph's values that such a node, at any depth, has a part in."""
+    found: set[ir.Value] = set()
+    for node in graph:
+        inside = [node, *(inner for body in subgraphs(node) for inner in walk(body))]
+        if any(is_source(each) or not found.isdisjoint(each.inputs) for each in inside):
+            found.update(node.outputs)
+    return found
+
+
 def own_error(nodes: Iterable[ir.Node]) -> float:
     """The absolute error that onnxruntime leaves in these nodes' results, however small they are.
 
@@ -69,13 +84,31 @@ def own_error(nodes: Iterable[ir.Node]) -> float:
     return 2.0**-22 if has_sigmoid else 0.0
 
 
-class Reference:
-    """Runs the file's nodes as they stand: onnxruntime's graph optimisations are off."""
+def may_saturate(graph: ir.Graph) -> bool:
+    """Whether this CPU makes onnxruntime clip sums of 8-bit products that the graph may have."""
+    has_signed_weights = any(
+        value is not None and value.is_initializer() and value.dtype == ir.DataType.INT8
+        for node in walk(graph)
+        if _INTEGER_PRODUCT.search(node.op_type)
+        for value in node.inputs
+    )
+    if not has_signed_weights:
+        return False
+    probe = onnx.parser.parse_model(
+        """<ir_version: 10, opset_import: ["": 21]>
+        probe (uint8[1, 2] a, int8[2, 1] b) => (int32[1, 1] y) { y = MatMulInteger(a, b) }"""
+    )
+    feeds = {"a": np.full((1, 2), 255, np.uint8), "b": np.full((2, 1), 127, np.int8)}
+    return bool(Reference(probe).run(feeds)["y"].item() != 2 * 255 * 127)
 
-    def __init__(self, model: Path | onnx.ModelProto) -> None:
+
+class Reference:
+    """Runs the file's nodes as they stand, unless it is told to optimise them."""
+
+    def __init__(self, model: Path | onnx.ModelProto, *, optimised: bool = False) -> None:
         require_onnxruntime()
         try:
-            self._session = open_session(model)
+            self._session = open_session(model, optimised=optimised)
         except Exception as error:  # Its error types share no base.
             raise UnsupportedError(
                 f"onnxruntime cannot load the model, so there is nothing to compare with but test "
@@ -101,14 +134,16 @@ class Reference:
 
 
 @contextmanager
-def whole_reference(model: ir.Model, also: list[str]) -> Iterator[Reference]:
+def whole_reference(
+    model: ir.Model, also: Sequence[str] = (), *, optimised: bool = False
+) -> Iterator[Reference]:
     """`also` names values to give besides the outputs."""
     copy = model.clone()
     copy.graph.outputs.extend(v for node in copy.graph for v in node.outputs if v.name in also)
     # Written again, so that onnxruntime opens no path that the file names.
     with tempfile.TemporaryDirectory(prefix="onnx2torch-bridge-") as scratch:
         save(copy, Path(scratch, "model.onnx"))
-        yield Reference(Path(scratch, "model.onnx"))
+        yield Reference(Path(scratch, "model.onnx"), optimised=optimised)
 
 
 def _is_foreign(value: Any) -> bool:

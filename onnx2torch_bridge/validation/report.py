@@ -106,12 +106,15 @@ class Report:
         return ["Each node is right alone, so suspect what joins nodes: a fusion or a layer."]
 
     def summary(self) -> str:
-        good, count, noun = sum(c.matches for c in self.checks), len(self.checks), "results"
+        good = sum(check.matches for check in self.checks)
+        found = f"{good} of {len(self.checks)} results match" if self.checks else "the module fails"
         if self.nodes:
             count = sum(check.isolated is not None for check in self.nodes.checks)
-            good, noun = count - len(self.nodes.faults), "nodes"
+            if self.matches or self.nodes.faults:
+                found = f"{count - len(self.nodes.faults)} of {count} nodes match"
+            else:
+                found += ", though no single node is faulty,"
         verdict = "OK" if self.matches else "MISMATCH"
-        found = f"{good} of {count} {noun} match" if count else "the module fails"
         return printable(f"{verdict}: {found} in {self.source} ({self.criterion}).")
 
     def to_dict(self) -> dict[str, Any]:

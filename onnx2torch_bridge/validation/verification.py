@@ -2,36 +2,34 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 import torch
 
 from .. import conversion
-from ..compare import Tolerance, compare
 from ..errors import InputError
-from ..module.converted import ConvertedModule
 from ..passes.interface import declared_signature
-from ..passes.samples import Dims, candidates, described
+from ..passes.samples import Dims, Feeds, candidates, described
 from ..reading.arrays import run_on_arrays
 from ..reading.hub import HubFile
 from ..reading.signature import Signature
-from ..reading.sources import Source
+from ..reading.sources import Source, opened_model
 from .data_sets import DataSet, read_data_set
 from .errors import DataSetError
-from .layout import open_layout
-from .live import compare_outputs
+from .model_folders import open_layout
 from .nodes import Progress, compare_nodes
-from .precision import TF32_TOLERANCE, allowed_tf32, full_float32
-from .reference import read_flat
+from .outputs import compare_outputs
+from .reference import SATURATION, may_saturate, read_flat
 from .report import Check, Report
+from .tf32 import TF32_TOLERANCE, allowed_tf32, full_float32
+from .tolerances import Judge, Limits
 
-Judge = Callable[[DataSet, str, Any], Check]
-"""Judges the value that the model gave for the named output."""
 Inputs = Mapping[str, Any] | Callable[[Signature], Mapping[str, Any]]
 
 
@@ -60,8 +58,9 @@ def verify(
         dims: For made-up inputs, sizes by symbol or whole shapes by input name.
         seed: For made-up inputs.
         nodes: Also compares every node with onnxruntime, accumulated and in isolation.
-        rtol: The error allowed relative to each expected value: 1e-3, or more under TF32.
-        atol: The error allowed besides, as a fraction of the peak: 1e-4, or more under TF32.
+        rtol: The error allowed relative to each expected value. Both this and `atol` follow the
+            model's precision by default, and are 1e-3 and 1e-4 for float32.
+        atol: The error allowed besides, as a fraction of the peak.
         device: Where the model runs, under torch's precision flags as they are.
         strict_float32: Turns TF32 off for the length of the call.
         progress: Called with what is being done, the parts done, and the parts in all.
@@ -70,8 +69,8 @@ def verify(
     with ExitStack() as stack:
         if strict_float32:
             stack.enter_context(full_float32())
-        tolerance, notes = tolerance_on(target, rtol, atol)
-        job = _Job(tolerance, target, progress or (lambda *_: None))
+        limits, notes = limits_on(target, rtol, atol)
+        job = _Job(limits, target, progress or (lambda *_: None))
         is_path = isinstance(source, str | os.PathLike)
         shown = os.fspath(source) if isinstance(source, str | os.PathLike) else "the model"
         model, data_sets = source, []
@@ -87,58 +86,66 @@ def verify(
         if nodes and data_sets:
             notes.append(f"The inputs are those of {data_sets[0].name}.")
             inputs = lambda signature: read_data_set(data_sets[0], signature).inputs  # noqa: E731
+        job.progress("Reading", 0, 0)
+        opened = stack.enter_context(opened_model(model))
         if data_sets and not nodes:
-            report = job.against_data_sets(model, data_sets)
+            report = job.against_data_sets(opened, data_sets)
         else:
-            report = job.against_onnxruntime(model, inputs or {}, dims, seed or 0, nodes)
+            report = job.against_onnxruntime(opened, inputs or {}, dims, seed or 0, nodes)
     return replace(report, source=shown, notes=(*report.notes, *notes))
 
 
-def tolerance_on(
+def limits_on(
     device: torch.device, rtol: float | None, atol: float | None
-) -> tuple[Tolerance, list[str]]:
-    """The tolerance under the present flags, and what to tell the user of it."""
-    tf32 = allowed_tf32(device)
-    usual = TF32_TOLERANCE if tf32 else Tolerance()
-    rtol, atol = usual.rtol if rtol is None else rtol, usual.atol if atol is None else atol
-    if not (0 <= rtol < math.inf and 0 <= atol < math.inf):
-        raise InputError(f"Tolerances must be finite and not negative: rtol {rtol}, atol {atol}.")
+) -> tuple[Limits, list[str]]:
+    """The limits under torch's present flags, and what to tell the user of them."""
+    for name, value in (("rtol", rtol), ("atol", atol)):
+        if value is not None and not 0 <= value < math.inf:
+            raise InputError(f"Tolerances must be finite and not negative: {name} is {value}.")
+    if not (tf32 := allowed_tf32(device)):
+        return Limits(rtol, atol), []
     note = (
         f"Torch's flags allow TF32 in {' and '.join(tf32)}, so the default tolerance is wider. "
         "--strict-float32 checks without it."
     )
-    return Tolerance(rtol, atol), [note] if tf32 else []
+    return Limits(rtol, atol, least=TF32_TOLERANCE), [note]
 
 
 @dataclass(frozen=True)
 class _Job:
-    tolerance: Tolerance
+    limits: Limits
     device: torch.device
     progress: Progress
 
-    @property
-    def criterion(self) -> str:
-        return f"rtol {self.tolerance.rtol:g}, atol {self.tolerance.atol:g} of the peak"
-
-    def against_data_sets(self, model: Source, data_sets: list[Path]) -> Report:
+    def against_data_sets(self, model: ir.Model, data_sets: list[Path]) -> Report:
         self.progress("Converting", 0, 0)
         module = conversion.convert(model, device=self.device)
-        checks: list[Check] = []
+        signature = module.signature
+
+        def all_feeds() -> list[Feeds]:
+            return [read_data_set(path, signature).inputs for path in data_sets]
+
+        judge, checks = Judge(read_flat(model), all_feeds, self.limits), []
         for done, path in enumerate(data_sets):
             self.progress("Running data sets", done, len(data_sets))
-            checks += run_checks(module, [path], within(self.tolerance), self.device)
-        return Report("", self.criterion, tuple(checks), _unchecked(module.signature, checks))
+            data = read_data_set(path, signature)
+            try:
+                results = run_on_arrays(module, signature, data.inputs, self.device)
+            except InputError as error:
+                raise DataSetError(f"{data.name!r} does not fit the model. {error}") from error
+            for name, actual in dict(zip(signature.output_names, results, strict=True)).items():
+                if name in data.outputs:
+                    checks.append(_check(judge, data, name, actual))
+        return Report("", judge.criterion, tuple(checks), _unchecked(signature, checks))
 
     def against_onnxruntime(
-        self, source: Source, inputs: Inputs, dims: Dims | None, seed: int, by_node: bool
+        self, source: ir.Model, inputs: Inputs, dims: Dims | None, seed: int, by_node: bool
     ) -> Report:
-        self.progress("Reading", 0, 0)
         model = read_flat(source)
         signature = declared_signature(model.graph)
         given = inputs(signature) if callable(inputs) else inputs
         choices = candidates(signature, model.graph, given, dims, seed)
-        settings = (self.tolerance, self.device, self.progress)
-        outcome = compare_outputs(model, choices, *settings)
+        outcome = compare_outputs(model, choices, self.limits, self.device, self.progress)
         notes = []
         if made := {name: value for name, value in outcome.feeds.items() if name not in given}:
             notes.append(f"Made up with seed {seed}: {described(made)}.")
@@ -153,12 +160,23 @@ class _Job:
                 "a match there shows little. Give real inputs, or compare node by node."
             )
         unchecked = () if outcome.failure else _unchecked(signature, list(outcome.checks))
-        nodes = compare_nodes(model, outcome.feeds, *settings) if by_node else None
+        nodes = None
+        if by_node:
+            tolerance = self.limits.tolerance()
+            nodes = compare_nodes(model, outcome.feeds, tolerance, self.device, self.progress)
         errors = outcome.errors.items()
+        if errors and may_saturate(model.graph):
+            notes.append(SATURATION)
         if errors and nodes is None:
             notes.append("--nodes tells a faulty operator from rounding that the model amplifies.")
         return Report(
-            *("", self.criterion, outcome.checks, unchecked, tuple(notes), outcome.failure, nodes),
+            source="",
+            criterion=outcome.criterion,
+            checks=outcome.checks,
+            unchecked=unchecked,
+            notes=tuple(notes),
+            failure=outcome.failure,
+            nodes=nodes,
             is_rounding=bool(errors and nodes and all(nodes.explains(*each) for each in errors)),
         )
 
@@ -168,34 +186,15 @@ def _unchecked(signature: Signature, checks: list[Check]) -> tuple[str, ...]:
     return tuple(name for name in signature.outputs if name not in checked)
 
 
-def run_checks(
-    module: ConvertedModule, data_sets: list[Path], judge: Judge, device: torch.device
-) -> Iterator[Check]:
-    signature = module.signature
-    for path in data_sets:
-        data = read_data_set(path, signature)
-        try:
-            results = run_on_arrays(module, signature, data.inputs, device)
-        except InputError as error:
-            raise DataSetError(f"{data.name!r} does not fit the model. {error}") from error
-        for name, actual in dict(zip(signature.output_names, results, strict=True)).items():
-            if name in data.outputs:
-                yield judge(data, name, actual)
-
-
-def within(tolerance: Tolerance) -> Judge:
-    def judge(data: DataSet, name: str, actual: Any) -> Check:
-        expected = data.outputs[name]
-        if data.may_hold_labels and _is_label_for(expected, actual):
-            found, label = int(actual.argmax()), int(expected.argmax())
-            is_clear = np.count_nonzero(actual == actual.max()) == 1  # Not a tie, and not NaN.
-            problem = None if is_clear and found == label else f"the label is {label}"
-            note = f"top class {found}" if is_clear else "no top class"
-            return Check(data.name, name, None, problem, note)
-        difference = compare(actual, expected, tolerance)
-        return Check(data.name, name, difference.largest_error, difference.problem)
-
-    return judge
+def _check(judge: Judge, data: DataSet, name: str, actual: Any) -> Check:
+    expected = data.outputs[name]
+    if not (data.may_hold_labels and _is_label_for(expected, actual)):
+        return judge.check(data.name, name, actual, expected)
+    found, label = int(actual.argmax()), int(expected.argmax())
+    is_clear = np.count_nonzero(actual == actual.max()) == 1  # Not a tie, and not NaN.
+    problem = None if is_clear and found == label else f"the label is {label}"
+    note = f"top class {found}" if is_clear else "no top class"
+    return Check(data.name, name, None, problem, note)
 
 
 def usable_device(name: torch.device | str) -> torch.device:

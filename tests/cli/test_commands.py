@@ -55,6 +55,34 @@ def command(tmp_path, monkeypatch, capfd):
     return run
 
 
+def test_run_names_the_inputs_that_it_made_up(command):
+    assert "made up with seed 0: shift." in command("run m.onnx x.npy")
+    assert command("run m.onnx x.npy --json")["made_up"] == ["shift"]
+    assert "made up" not in command("run m.onnx x.npy shift.npy")
+
+
+@pytest.mark.parametrize("name", ["net.pt2", "net.pt", "net.safetensors", "net/"])
+def test_a_full_disk_is_an_error_and_leaves_nothing(name, command):
+    resource = pytest.importorskip("resource")
+    product = [make_node("MatMul", ["x", "w"], ["y"])]
+    onnx.save(make_model(product, {"x": X}, ["y"], {"w": floats(4, 1 << 18)}), "wide.onnx")
+    before, limits = set(Path().iterdir()), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 21, limits[1]))
+    try:
+        assert "too large" in command(f"convert wide.onnx -o {name}", 2)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert set(Path().iterdir()) == before
+
+
+def test_inspect_shortens_a_size_that_is_a_formula(command):
+    model, formula = onnx.load("m.onnx"), " + ".join(["floor(height/2)"] * 25)
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = formula
+    onnx.save(model, "m.onnx")
+    assert f"x: float32[{formula[:37]}..., 4]" in command("inspect m.onnx")
+    assert command("inspect m.onnx --json")["inputs"]["x"]["shape"] == [formula, 4]
+
+
 def test_inspect(command):
     text = command("inspect m.onnx")
     assert "x: float32[n, 4]" in text and "MatMul 1, Relu 1, Add 1" in text

@@ -20,7 +20,7 @@ def test_the_opset_1_mnist_reads_its_digits():
 
 
 def test_the_int8_shufflenet_archive_is_reported_as_a_mismatch():
-    """onnxruntime misses the stored output by as much."""
+    """Its stored output came from a CPU on which onnxruntime's 8-bit sums saturate."""
     report = verify(shared("zoo/archives/shufflenet-v2-12-int8.tar.gz"))
     assert not report.matches
     assert report.largest_error == pytest.approx(4.1, abs=0.1)

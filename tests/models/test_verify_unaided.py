@@ -5,7 +5,7 @@ import pytest
 import onnx2torch_bridge as bridge
 from model_zoo.tf32 import needed_atol
 from onnx2torch_bridge.compare import Tolerance
-from onnx2torch_bridge.validation.precision import TF32_TOLERANCE
+from onnx2torch_bridge.validation.tf32 import TF32_TOLERANCE
 from tests.helpers import MINILM, PIPER, hub_file, shared, shared_folders
 
 

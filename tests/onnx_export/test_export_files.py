@@ -1,6 +1,8 @@
 """Exported files appear whole or not at all."""
 
+import io
 import os
+import shutil
 
 import onnx
 import pytest
@@ -95,6 +97,51 @@ def test_exporting_over_the_file_that_the_weights_are_mapped_from(names, tmp_pat
         bridge.export(tuned, path)
         assert_same(untouched(torch.from_numpy(X)).numpy(), X @ W)
     assert_same(answer(path), X @ W * 2)
+
+
+@pytest.mark.parametrize("location", ["m.onnx.data", "weights", "weights.onnx", "sub/w.bin"])
+def test_a_data_file_is_not_written_over(location, tmp_path):
+    path = tmp_path / "m.onnx"
+    (tmp_path / "sub").mkdir()
+    onnx.save(bridge.export(product()), path, save_as_external_data=True, location=location)
+    with pytest.raises(ExportError, match="weights"):
+        bridge.export(bridge.convert(path), tmp_path / location)
+    assert_same(answer(path), X @ W)
+
+
+@pytest.mark.parametrize("keep", [os.rename, shutil.copy, os.link])
+def test_a_model_that_was_put_aside_keeps_its_weights(keep, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "LARGEST_FILE", W.nbytes)
+    path, old = tmp_path / "m.onnx", tmp_path / "m.onnx.bak"
+    bridge.export(product(), path)
+    keep(path, old)
+    for scale in (2, 3):
+        bridge.export(product(scale), path, check=True)
+        assert_same([answer(old), answer(path)], [X @ W, X @ W * scale])
+    assert sorted(os.listdir(tmp_path)) == ["m.onnx", "m.onnx.1.data", old.name, "m.onnx.data"]
+
+
+def test_a_symlink_is_written_through(names, tmp_path):
+    real, link = tmp_path / "real" / "m.onnx", tmp_path / "latest.onnx"
+    real.parent.mkdir()
+    link.symlink_to(real)
+    for scale in (1, 2):
+        bridge.export(product(scale), link)
+        assert link.is_symlink() and sorted(os.listdir(real.parent)) == names
+        assert_same(answer(real), X @ W * scale)
+        assert_same(bridge.convert(link).linear.weight.detach().numpy().T, W * scale)
+
+
+@pytest.mark.parametrize("buffering", [-1, 0])
+def test_open_files(buffering, tmp_path):
+    path, memory = tmp_path / "m.onnx", io.BytesIO()
+    with path.open("wb", buffering) as file:
+        assert bridge.export(product(), file, check=True) is None
+        assert_same(answer(path), X @ W)
+    bridge.export(product(), memory)
+    assert memory.getvalue() == path.read_bytes()
+    with pytest.raises(ExportError, match="'wb'"):
+        bridge.export(product(), io.StringIO())
 
 
 def test_a_missing_folder_is_named(tmp_path):

@@ -1,7 +1,10 @@
 """Weights in files of their own: where they may lie, and who owns their memory."""
 
+import gc
+import io
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -12,7 +15,8 @@ from onnx.helper import make_node
 
 import onnx2torch_bridge as bridge
 from onnx2torch_bridge.reading import storage
-from onnx2torch_bridge.reading.wire import refer_to
+from onnx2torch_bridge.reading.hub import HubFile
+from onnx2torch_bridge.reading.wire_format import refer_to
 from tests.helpers import assert_same, floats, make_model
 
 X, W = floats(2, 64), floats(64, 80, seed=1)
@@ -74,6 +78,100 @@ def test_symlinks_as_in_the_hub_cache(tmp_path):
     check(bridge.convert(hub_cache(tmp_path) / "m.onnx"))
 
 
+def shared_store(root):
+    """A snapshot whose repository's blobs are links into the store that all repositories share."""
+    repository = root / "models--org--repo"
+    snapshot = hub_cache(repository)
+    for blob in ("1", "2"):
+        stored = root / "blobs" / (blob * 2) / (blob * 64)
+        stored.parent.mkdir(parents=True)
+        (repository / "blobs" / blob).rename(stored)
+        (repository / "blobs" / blob).symlink_to(Path("../..", stored.relative_to(root)))
+    return snapshot
+
+
+def test_the_hubs_shared_store(tmp_path):
+    snapshot = shared_store(tmp_path / "cache")
+    (tmp_path / "link.onnx").symlink_to(snapshot / "m.onnx")
+    check(bridge.convert(snapshot / "m.onnx"))
+    check(bridge.convert(tmp_path / "link.onnx"))
+    check(bridge.convert(product(), base_dir=snapshot))
+    with pytest.raises(bridge.BridgeError, match="Hugging Face cache"):
+        bridge.export(bridge.convert(snapshot / "m.onnx"), tmp_path / "link.onnx")
+
+
+@pytest.mark.parametrize(
+    ("link", "target"),
+    [
+        ("models--org--repo/blobs/2", "private"),
+        ("models--org--repo/blobs/2", "blobs/private"),
+        ("models--org--repo/snapshots/abc/onnx/data.bin", f"blobs/22/{'2' * 64}"),
+        ("models--org--repo/snapshots/abc/onnx/data.bin", "models--org--other/blobs/2"),
+    ],
+)
+def test_a_snapshot_leads_to_its_own_blobs_only(link, target, tmp_path):
+    snapshot = shared_store(tmp_path)
+    (tmp_path / target).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / target).write_bytes(W.tobytes())
+    (tmp_path / link).unlink()
+    (tmp_path / link).symlink_to(tmp_path / target)
+    with pytest.raises(bridge.BridgeError, match="outside the model's folder"):
+        bridge.convert(snapshot / "m.onnx")
+
+
+def test_a_blobs_neighbours_in_the_store_are_not_read(tmp_path):
+    snapshot = shared_store(tmp_path)
+    (snapshot / "m.onnx").write_bytes(product("neighbour").SerializeToString())
+    (tmp_path / "blobs/11/neighbour").write_bytes(W.tobytes())
+    with pytest.raises(bridge.BridgeError, match="'neighbour' is missing"):
+        bridge.convert(snapshot / "m.onnx")
+
+
+@pytest.mark.parametrize(
+    ("address", "kind", "revision"),
+    [
+        ("hf://org/repo@refs/pr/3/a/m.onnx", "model", "refs/pr/3"),
+        ("hf://org/repo@refs%2Fpr%2F3/a/m.onnx", "model", "refs/pr/3"),
+        ("hf://models/org/repo/a/m.onnx", "model", None),
+        ("hf:/spaces/org/repo@v1/a/m.onnx", "space", "v1"),
+    ],
+)
+def test_hub_addresses(address, kind, revision):
+    assert HubFile.at(address) == HubFile("org/repo", kind, "a/m.onnx", revision)
+
+
+def test_open_files(tmp_path):
+    path = save(tmp_path)
+    with path.open("rb") as file:
+        check(bridge.convert(file))
+    check(bridge.convert(io.BytesIO(path.read_bytes()), base_dir=tmp_path))
+    with path.open() as file, pytest.raises(bridge.BridgeError, match="'rb'"):
+        bridge.convert(file)
+    named = io.BytesIO(path.read_bytes())
+    named.name = str(path)
+    with pytest.raises(bridge.BridgeError, match="base_dir="):
+        bridge.convert(named)
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux's list of maps")
+@pytest.mark.parametrize("single_file", [True, False])
+@pytest.mark.parametrize("mmap", [None, False])
+def test_no_file_stays_mapped_until_a_collection(single_file, mmap, tmp_path):
+    path = save(tmp_path)
+    if single_file:
+        onnx.save(onnx.load(path), path)
+    gc.disable()
+    try:
+        module = bridge.convert(path, mmap=mmap)
+        assert str(tmp_path) not in Path("/proc/self/maps").read_text()
+        bridge.export(module, path, check=True)
+        assert bridge.verify(path)
+        assert str(tmp_path) not in Path("/proc/self/maps").read_text()
+    finally:
+        gc.enable()
+    check(module)
+
+
 def test_data_beside_a_symlinks_target(tmp_path):
     (tmp_path / "link.onnx").symlink_to(save(tmp_path / "real"))
     check(bridge.convert(tmp_path / "link.onnx"))
@@ -82,7 +180,7 @@ def test_data_beside_a_symlinks_target(tmp_path):
 def test_the_hub_is_asked_for_external_data_too(tmp_path, monkeypatch):
     snapshot, asked = hub_cache(tmp_path).parent, []
 
-    def download(repository, path, revision):
+    def download(repository, path, repo_type, revision):
         asked.append((repository, path, revision))
         return snapshot / path
 

@@ -14,10 +14,10 @@ from onnx2torch_bridge.compare import Tolerance
 from onnx2torch_bridge.ops import registry
 from onnx2torch_bridge.ops.nn import activations
 from onnx2torch_bridge.passes import pipeline
-from onnx2torch_bridge.validation import pieces, verification
-from onnx2torch_bridge.validation.precision import TF32_TOLERANCE, allowed_tf32
+from onnx2torch_bridge.validation import regions, verification
+from onnx2torch_bridge.validation.tf32 import TF32_TOLERANCE, allowed_tf32
 from tests.data_sets import parsed
-from tests.helpers import assert_same, floats, shared
+from tests.helpers import assert_same, floats, node_model, shared
 
 CHAIN = parsed(
     "float[n, 8] x",
@@ -29,7 +29,7 @@ CUDA = torch.device("cuda")
 
 @pytest.fixture(params=[2, 128])
 def run_length(request, monkeypatch):
-    monkeypatch.setattr(pieces, "_MOST_NODES", request.param)
+    monkeypatch.setattr(regions, "_MOST_NODES", request.param)
 
 
 def override(op_type, function):
@@ -85,6 +85,20 @@ def test_other_kinds_of_fault(run_length, function, problem):
     json.dumps(report.to_dict(), allow_nan=False)
 
 
+def test_a_faulty_node_of_a_domain_that_is_not_imported():
+    model, _ = node_model("Gelu", [floats(2, 8)], domain="com.microsoft")
+    model.opset_import.remove(next(each for each in model.opset_import if each.domain))
+
+    @bridge.register_op("Gelu", domain="com.microsoft")
+    class Wrong(nn.Module):
+        def forward(self, x):
+            return -x
+
+    report = bridge.verify(model, nodes=True)
+    assert "whose domain is not imported" in repr(report)
+    assert report.to_dict()["nodes"]["first_fault"]["opset"] is None
+
+
 def test_amplified_rounding_is_not_a_fault():
     model = parsed(
         "float[64] x", "k = Constant<value_float=1e6>() a = Exp(x) b = Mul(a, k) y = Sin(b)"
@@ -107,6 +121,7 @@ def test_a_fault_in_a_fusion_is_not_taken_for_rounding(monkeypatch):
     monkeypatch.setattr(pipeline, "fuse", wrong_fusion)
     report = bridge.verify(CHAIN, nodes=True)
     assert not report.matches and not report.nodes.faults and "fusion" in repr(report)
+    assert report.summary().startswith("MISMATCH: 0 of 1 results match, though no single node")
 
 
 def test_subgraphs_sequences_and_unused_outputs_cross_between_runs(run_length):
@@ -173,10 +188,11 @@ def tf32_allowed():
 
 
 def test_the_tolerance_follows_the_flags(tf32_allowed):
-    tolerance, (note,) = verification.tolerance_on(CUDA, None, None)
-    assert tolerance == TF32_TOLERANCE and "TF32 in matrix products" in note
-    assert verification.tolerance_on(CUDA, 0, 1e-6)[0] == Tolerance(0, 1e-6)
-    assert verification.tolerance_on(torch.device("cpu"), None, None) == (Tolerance(), [])
+    limits, (note,) = verification.limits_on(CUDA, None, None)
+    assert limits.tolerance() == TF32_TOLERANCE and "TF32 in matrix products" in note
+    assert verification.limits_on(CUDA, 0, 1e-6)[0].tolerance() == Tolerance(0, 1e-6)
+    limits, notes = verification.limits_on(torch.device("cpu"), None, None)
+    assert limits.tolerance() == Tolerance() and not notes
 
 
 @pytest.mark.parametrize("strict", [False, True])

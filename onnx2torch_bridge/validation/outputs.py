@@ -1,40 +1,41 @@
 """Compares a model's outputs with onnxruntime's, where no data set holds the answers."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
 import torch
 
-from ..compare import Tolerance, compare
 from ..conversion import convert
 from ..errors import NodeError, UnsupportedError
 from ..ir_tools.editing import label
 from ..passes.samples import Feeds, first_accepted
 from ..reading.arrays import run_on_arrays
 from .nodes import Progress, peak
-from .reference import is_random, own_error, whole_reference
+from .reference import is_random, whole_reference
 from .report import LIVE, Check
+from .tolerances import Judge, Limits
 
 
 @dataclass(frozen=True)
 class Outcome:
     feeds: Feeds
-    checks: tuple[Check, ...]
-    failure: str | None
-    """Why the module raised, on inputs that onnxruntime accepts."""
+    criterion: str
     random_nodes: int
-    errors: dict[str, float]
+    checks: tuple[Check, ...] = ()
+    failure: str | None = None
+    """Why the module raised, on inputs that onnxruntime accepts."""
+    errors: dict[str, float] = field(default_factory=dict)
     """Of the outputs that differ, as fractions of their peaks."""
-    blank: list[str]
+    blank: list[str] = field(default_factory=list)
     """Outputs that hold nothing that a fault would be likely to change."""
 
 
 def compare_outputs(
     model: ir.Model,
     choices: Iterator[Feeds],
-    tolerance: Tolerance,
+    limits: Limits,
     device: torch.device,
     progress: Progress,
 ) -> Outcome:
@@ -55,27 +56,21 @@ def compare_outputs(
         feeds, expected = first_accepted(choices, reference.run)
     del reference
     progress("Running the module", 0, 0)
-    signature = module.signature
+    judge, signature = Judge(model, lambda: [feeds], limits), module.signature
     inputs = {each: (feeds if each in feeds else expected)[each] for each in signature.inputs}
     try:
         results = run_on_arrays(module, signature, inputs, device)
     except NodeError as error:
-        return Outcome(feeds, (), str(error), len(random), {}, [])
+        return Outcome(feeds, judge.criterion, len(random), failure=str(error))
     actual = dict(zip(signature.output_names, results, strict=True))
-    noise, checks = own_error(model.graph), []
-    for each in outputs:
-        difference = compare(actual[each], expected[each], tolerance)
-        check = Check(LIVE, each, difference.largest_error, difference.problem)
-        if check.problem and 0 < difference.largest_error <= noise:
-            check = replace(check, problem=None, note="within the error of its Sigmoid")
-        checks.append(check)
-    blank = [each for each in outputs if _is_blank(expected[each], noise)]
+    checks = tuple(judge.check(LIVE, each, actual[each], expected[each]) for each in outputs)
+    blank = [each for each in outputs if _is_blank(expected[each], judge.sigmoid_error)]
     errors = {
         check.output: (check.largest_error or 0) / (peak(expected[check.output]) or 1)
         for check in checks
         if check.problem
     }
-    return Outcome(feeds, tuple(checks), None, len(random), errors, blank)
+    return Outcome(feeds, judge.criterion, len(random), checks, errors=errors, blank=blank)
 
 
 def _is_blank(value: object, noise: float) -> bool:
