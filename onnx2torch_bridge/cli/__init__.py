@@ -11,6 +11,7 @@ import typer
 
 from ..errors import InputError, brief
 from .convert import convert
+from .exec import SETTINGS, exec_program
 from .export import export
 from .inspect import inspect
 from .profile import profile
@@ -25,6 +26,7 @@ app.command()(convert)
 app.command()(export)
 app.command()(verify)
 app.command()(profile)
+app.command("exec", context_settings=SETTINGS)(exec_program)
 
 
 @app.callback()

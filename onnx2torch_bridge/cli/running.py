@@ -12,6 +12,9 @@ MISMATCH = 1
 BAD_INPUT = 2
 FAULT = 3
 
+OWNS_PROCESS = "owns_process"
+"""The key in a context's `obj` of whether the shell started the command, and not Python code."""
+
 
 def make_app() -> typer.Typer:
     # Help drawn by rich takes longer to import than all the rest.
@@ -23,8 +26,11 @@ def make_app() -> typer.Typer:
 
 
 def run(app: typer.Typer, program: str, arguments: Sequence[str] | None) -> int:
+    facts = {OWNS_PROCESS: arguments is None}
     try:
-        code = typer.main.get_command(app).main(arguments, program, standalone_mode=False)
+        code = typer.main.get_command(app).main(
+            arguments, program, standalone_mode=False, obj=facts
+        )
     except typer.TyperException as error:
         message = f"{error.format_message()} See '{program} --help'."
     except (BridgeError, OSError) as error:

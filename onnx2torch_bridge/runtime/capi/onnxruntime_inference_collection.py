@@ -1,0 +1,4 @@
+from ..api import *  # noqa: F403
+from ..session import InferenceSession
+
+Session = InferenceSession

@@ -1,0 +1,1 @@
+"""What programs need of onnxruntime.transformers where the real package is absent."""
