@@ -63,10 +63,3 @@ class Emitter(NodeMaker):
 
     def weight(self, tensor: torch.Tensor | None) -> Constant | None:
         return None if tensor is None else self.tensors.constant(tensor)
-
-
-def number(value: Any, element_type: int) -> Constant:
-    """A constant of a Python number, or of nested sequences of them."""
-    dtype = dtypes.torch_dtype(element_type)
-    exact = torch.float64 if dtype.is_floating_point else dtype
-    return Constant(torch.tensor(value, dtype=exact).to(dtype), element_type)

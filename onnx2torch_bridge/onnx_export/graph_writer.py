@@ -10,15 +10,24 @@ from torch import fx, nn
 
 from ..errors import ExportError
 from ..ir_tools.cleanup import RESULT
-from ..ir_tools.editing import Constant
+from ..ir_tools.editing import Constant, Rewrite, is_op, set_input
 from ..module.origin import ELEMENT_TYPE, ORIGIN, Origin
 from ..ops import dtypes
 from ..ops.base import BRIDGE, Op, Placed, Slot
 from ..ops.registry import convention
+from ..opsets.shapes import count_equal_parts
+from ..passes.fusions.fuse import is_always_decomposed
 from .emitter import Emitter, NeedsTracing, Tensors
 from .host_arithmetic import Number, as_tensor, natural_type, with_rank, write_host_call
 from .operators import attributes_of, write_bridge_step
 from .stock_layers import write_layer
+
+# Runtimes take one number in any shape for these inputs, but onnx's checker does not.
+_INPUT_RANKS: dict[tuple[object, int], int] = {
+    (("", "Loop"), 0): 0,
+    (("", "Loop"), 1): 0,
+    (("", "TopK"), 1): 1,
+}
 
 
 def raise_graph(module: fx.GraphModule, tensors: Tensors, inputs: Sequence[ir.Value]) -> ir.Graph:
@@ -91,6 +100,10 @@ class _Raiser:
             return self._write_custom(module, origin, args)
         # Only a class that was registered itself is known to compute its operator.
         if isinstance(module, Op) and "onnx_op" in vars(type(module)):
+            if origin and is_always_decomposed(*module.onnx_op, origin.op_type):
+                return self._write_fused(module, origin, args)
+            if module.onnx_op == ("", "Range"):
+                return [self._write_range(module, args)]
             if module.onnx_op[0] == BRIDGE:
                 # The user of a crossing's result gives the origin, and is not this step.
                 out.origin = None if module.onnx_op[1].startswith("To") else origin
@@ -106,6 +119,23 @@ class _Raiser:
         if len(out.graph) > start and name:
             out.graph[-1].name = name
         return [result]
+
+    def _write_fused(self, module: Op, origin: Origin, args: Any) -> Sequence[ir.Value]:
+        """The node is decomposed before types are inferred, so it has to say its own."""
+        results = self._write_node(module, module.onnx_op, args, attributes_of(self.out, module))
+        for value, kind in zip(results, origin.output_types, strict=False):
+            if kind:
+                value.type = ir.TensorType(ir.DataType(self.out.tensors.following(kind)))
+        return results
+
+    def _write_range(self, module: Any, args: Any) -> ir.Value:
+        """In a module that was cast to half, rounding the limit would change the length."""
+        out, declared = self.out, dtypes.ELEMENT_TYPES[module.declared_dtype]
+        made = out.tensors.following(declared)
+        kind = made if made == dtypes.DOUBLE else declared
+        bounds = [with_rank(out, bound, kind, 0) for bound in args]
+        steps = out.add_node("Range", bounds, {}, ready=attributes_of(out, module)).outputs[0]
+        return steps if kind == made else out.add("Cast", steps, to=made)
 
     def _write_custom(self, module: nn.Module, origin: Origin, args: Any) -> Sequence[ir.Value]:
         if next(module.parameters(recurse=False), None) is not None:
@@ -125,6 +155,8 @@ class _Raiser:
         inputs = [self._input(module, index, given) for index, given in enumerate(args[:own])]
         count = len(origin.outputs) if origin else getattr(module, "outputs", None) or 1
         node = out.add_node(key[1], inputs, {}, domain=key[0], outputs=count, ready=attributes)
+        if is_op(node, "Split"):
+            count_equal_parts(node)
         return node.outputs
 
     def _captures(self, module: nn.Module, args: Any) -> int:
@@ -133,10 +165,13 @@ class _Raiser:
         return int(getattr(module, "captures", len(args) - len(takes.slots) + takes.variadic))
 
     def _input(self, module: nn.Module, index: int, given: Any) -> ir.Value | None:
-        if given is None or isinstance(given, ir.Value):
-            return given
         origin = self.out.origin
         known = origin.inputs[index] if origin and index < len(origin.inputs) else (0, None)
+        wanted = _INPUT_RANKS.get((getattr(module, "onnx_op", None), index), known[1])
+        if wanted is not None and wanted != known[1] and isinstance(given, ir.Value):
+            return self.out.add("Reshape", given, [1] * wanted)
+        if given is None or isinstance(given, ir.Value):
+            return given
         kind = known[0] or natural_type(given)
         if origin and origin.op_type in ("Clip", "Pad") and kind == dtypes.FLOAT:
             kind = origin.inputs[0][0] or kind  # As attributes they were floats, whatever the data.
@@ -145,7 +180,7 @@ class _Raiser:
             or convention(type(module).__mro__[0]).slot(index) is Slot.INDEX
         ):
             kind = self.out.tensors.following(kind)
-        return with_rank(self.out, given, kind, known[1])
+        return with_rank(self.out, given, kind, wanted)
 
     def _subgraph(self, owner: nn.Module, branch: fx.GraphModule, captured: Any) -> ir.Graph:
         inner = _Raiser(branch, self.out.tensors)
@@ -159,6 +194,11 @@ class _Raiser:
             arguments.append(Number(value, kind) if kind else value)
         is_loop = getattr(owner, "onnx_op", None) == ("", "Loop")
         graph = inner.run([*arguments, *captured], host_results=int(is_loop))
-        for value, hint in zip(graph.outputs, getattr(owner, "body_shapes", ()), strict=False):
+        hints = list(getattr(owner, "body_shapes", ()))
+        if is_loop and hints and hints[0]:  # The body takes its condition as a scalar.
+            end, hints[0] = graph.outputs[0].producer(), ()
+            assert end is not None
+            set_input(end, 0, Rewrite(end).add("Reshape", end.inputs[0], []))
+        for value, hint in zip(graph.outputs, hints, strict=False):
             value.meta["declared_shape"] = None if hint is None else ir.Shape(hint)
         return graph

@@ -8,8 +8,9 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
+from ..ir_tools.numbers import constant_of
 from ..ops import dtypes, host
-from .emitter import Emitter, NeedsTracing, number
+from .emitter import Emitter, NeedsTracing
 
 _OPERATORS: dict[Any, str] = {
     operator.add: "Add",
@@ -108,9 +109,9 @@ def as_tensor(out: Emitter, given: Any, element_type: int) -> ir.Value:
         is_same = given.element_type == element_type
         return given.value if is_same else out.add("Cast", given.value, to=element_type)
     if not isinstance(given, tuple | list) or _is_literal(given):
-        return number(given, element_type)
+        return constant_of(given, element_type)
     rows = [
-        number([item], element_type)
+        constant_of([item], element_type)
         if _is_literal(item)
         else out.add("Unsqueeze", as_tensor(out, item, element_type), [0])
         for item in given

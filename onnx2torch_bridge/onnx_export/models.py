@@ -14,12 +14,14 @@ from ..module.converted import ConvertedModule
 from ..module.hooks import has_forward_hooks
 from ..module.origin import INPUT, ModelInfo
 from ..ops.base import BRIDGE
+from ..opsets.downgrade import Inexpressible, downgrade_opsets
+from ..passes.fusions.fuse import decompose, unfuse
 from ..passes.inference import infer_types
 from ..passes.interface import corrected_signature
 from ..reading.signature import Signature
 from ..reading.value_types import TensorType, ir_value
-from .decompositions import Inexpressible
-from .downgrade import downgrade
+from .casts import cast_around_float32_operators
+from .checking import check_model
 from .emitter import NeedsTracing, Tensors
 from .graph_writer import raise_graph
 from .operators import absorb_conv_step
@@ -38,7 +40,7 @@ def write_model(module: ConvertedModule, opset: int | None) -> ir.Model:
         raise ExportError(f"opset is {target}, but must be from {OLDEST_OPSET} to {newest}.")
     _refuse_hooks(module)
     try:
-        return _write_at(module, target)
+        return check_model(_write_at(module, target))
     except Inexpressible as error:
         reason = f"Opset {target} cannot express {error}."
     for candidate in range(OLDEST_OPSET, newest + 1):
@@ -65,16 +67,19 @@ def _write_at(module: ConvertedModule, opset: int) -> ir.Model:
         name = placeholder.meta[INPUT][0]
         inputs.append(ir_value(name, signature.inputs[name]))
     graph = raise_graph(module, Tensors(module, module._cast_to), inputs)
+    unfuse(graph)
     _dissolve_steps(graph)
     remove_unused_nodes(graph)
     _fold_transposes(graph)
     infer_types(graph)
-    _declare_outputs(graph, signature)
     opsets = {**info.opsets, "": opset}
     for node in walk(graph):
         opsets.setdefault(node.domain, NEWEST_OPSETS.get(node.domain, 1))
-    # The types in a module that was cast have not been through any runtime.
-    downgrade(graph, opsets, 0 if module._cast_to else info.opsets.get("", 0))
+    if module._cast_to:
+        cast_around_float32_operators(graph, opsets, module._cast_to)
+    _declare_outputs(graph, signature)
+    decompose(graph, opset)
+    downgrade_opsets(graph, opsets)
     remove_unused_nodes(graph)
     _unpin_outputs(graph)
     _name_and_store(graph)

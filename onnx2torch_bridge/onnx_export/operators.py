@@ -15,7 +15,7 @@ from ..ir_tools.schemas import attribute_types, newest_schema
 from ..ops import dtypes
 from ..ops.base import BRIDGE, CONTEXT_KEYWORDS, Op, Placed
 from ..reading.tensors import to_numpy
-from .emitter import Emitter, number
+from .emitter import Emitter
 from .host_arithmetic import as_tensor
 
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
@@ -85,33 +85,27 @@ def write_bridge_step(out: Emitter, step: Any, args: Sequence[Any]) -> ir.Value:
             )
             return node.outputs[0]
         case (_, "QuantizedWeight"):
-            levels = Constant(
-                step.levels(*(given.tensor for given in args)), step.element_type, x.name
-            )
+            quantized = step.levels(*(given.tensor for given in args))
             attributes = {name: step.keywords().get(name) for name in step.ATTRIBUTES}
-            inputs = [levels, *args[1:]]
-            return out.add_node("DequantizeLinear", inputs, attributes, domain=step.domain).outputs[
-                0
-            ]
-        case (_, "ScaledSum"):
-            axes = [as_tensor(out, each, dtypes.INT64) for each in args[1:]]
-            attributes = {k: v for k, v in step.keywords().items() if k != "scale"}
-            total = out.add_node("ReduceSum", [x, *axes], attributes).outputs[0]
-            return out.add("Mul", total, number(step.scale, out.tensors.following(dtypes.FLOAT)))
+            inputs = [Constant(quantized, step.element_type, x.name), *args[1:]]
+            return out.add("DequantizeLinear", *inputs, domain=step.domain, **attributes)
         case (_, "FakeQuantize"):
             return _quantize_and_back(out, step, args)
-    return x  # type: ignore[no-any-return]  # ToHost, and changes of layout
+        case (_, "ToHost" | "RowMajor" | "ChannelsLast"):
+            return x  # type: ignore[no-any-return]
+    raise ExportError(
+        f"Cannot export {out.origin or repr(out.name)}: ONNX has nothing that stands for the "
+        f"{step.onnx_op[1]} that it became. Convert with outputs= that do not depend on it."
+    )
 
 
 def _quantize_and_back(out: Emitter, step: Any, args: Sequence[Any]) -> ir.Value:
     keywords = {k: v for k, v in step.keywords().items() if k not in CONTEXT_KEYWORDS}
     domain, dtype = keywords.pop("pair_domain", ""), keywords.pop("dequantized_dtype", None)
-    levels = out.add_node("QuantizeLinear", args, keywords, domain=domain).outputs[0]
-    shared = {name: keywords.get(name) for name in ("axis", "block_size")}
-    attributes = {**shared, "output_dtype": dtype}
-    return out.add_node("DequantizeLinear", [levels, *args[1:]], attributes, domain=domain).outputs[
-        0
-    ]
+    quantized = out.add("QuantizeLinear", *args, domain=domain, **keywords)
+    attributes = {name: keywords.get(name) for name in ("axis", "block_size")}
+    attributes["output_dtype"] = dtype
+    return out.add("DequantizeLinear", quantized, *args[1:], domain=domain, **attributes)
 
 
 def absorb_conv_step(step: ir.Node) -> ir.Value | None:

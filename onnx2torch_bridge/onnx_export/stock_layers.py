@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 from ..ir_tools.editing import Constant
+from ..ir_tools.numbers import constant_of
 from ..ops import dtypes
-from .emitter import Emitter, NeedsTracing, number
+from .emitter import Emitter, NeedsTracing
 
 Writer = Callable[[Emitter, Any, ir.Value], ir.Value]
 
@@ -78,7 +79,7 @@ def _flatten(out: Emitter, layer: nn.Flatten, x: ir.Value) -> ir.Value:
 
 @_writes(nn.Dropout)
 def _dropout(out: Emitter, layer: nn.Dropout, x: ir.Value) -> ir.Value:
-    return out.add("Dropout", x, number(layer.p, dtypes.FLOAT))
+    return out.add("Dropout", x, constant_of(layer.p, dtypes.FLOAT))
 
 
 @_writes(nn.Linear)
@@ -105,19 +106,25 @@ def _embedding(out: Emitter, layer: nn.Embedding, x: ir.Value) -> ir.Value:
 )
 def _convolution(out: Emitter, layer: nn.Conv2d, x: ir.Value) -> ir.Value:
     _require(layer.padding_mode == "zeros", out, layer)
-    # In ONNX's order: every start, then every end.
     sides = layer._reversed_padding_repeated_twice
+    is_named = isinstance(layer.padding, str)
+    begins: list[Any] = list(sides[-2::-2] if is_named else layer.padding)
+    ends: list[Any] = list(sides[::-2] if is_named else layer.padding)
+    extras: list[Any] = list(layer.output_padding)
+    for axis, stride in enumerate(layer.stride):
+        # onnxruntime wants output_padding below the stride. Cropping less does the same.
+        if extras[axis] >= stride:
+            uncropped = min(extras[axis], ends[axis])
+            extras[axis] -= uncropped
+            ends[axis] -= uncropped
     attributes: dict[str, Any] = {
         "kernel_shape": layer.kernel_size,
         "strides": layer.stride,
         "dilations": layer.dilation,
         "group": layer.groups,
-        "pads": (*sides[-2::-2], *sides[::-2])
-        if isinstance(layer.padding, str)
-        else layer.padding * 2,
+        "pads": begins + ends,
+        "output_padding": extras if any(extras) else None,
     }
-    if layer.transposed and any(layer.output_padding):
-        attributes["output_padding"] = layer.output_padding
     op_type = "ConvTranspose" if layer.transposed else "Conv"
     return out.add(op_type, x, out.weight(layer.weight), out.weight(layer.bias), **attributes)
 

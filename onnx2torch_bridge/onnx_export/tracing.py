@@ -12,12 +12,12 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 import torch
-from onnx_ir.passes.common import CheckerPass
 from torch import Tensor, fx, nn
 from torch.utils import _pytree as pytree
 
 from ..errors import ExportError, brief
 from ..module.hooks import has_forward_hooks
+from .checking import check_model
 
 DynamicAxes = Mapping[str, Mapping[int, str]]
 
@@ -87,7 +87,7 @@ def trace_model(
         )
     _name_axes(model.graph, axes)
     _check_opset(model, opset)
-    return model
+    return check_model(model)
 
 
 class _Caller(nn.Module):
@@ -193,11 +193,3 @@ def _check_opset(model: ir.Model, wanted: int | None) -> None:
         raise ExportError(
             f"torch.onnx.export cannot write this module at opset {wanted}. Pass opset={reached}."
         )
-    try:
-        with quietly():
-            CheckerPass()(model)
-    except (ir.passes.PassError, onnx.checker.ValidationError) as error:
-        reason = brief(error.__cause__ or error)
-        raise ExportError(
-            f"torch.onnx.export wrote a model that is not valid at opset {reached}: {reason}"
-        ) from error

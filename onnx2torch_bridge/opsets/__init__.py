@@ -1,1 +1,1 @@
-"""Brings nodes of old opsets to their operator's newest meaning; a file of adapters per family."""
+"""Takes nodes up to their operator's newest meaning, and back down; a file per family."""

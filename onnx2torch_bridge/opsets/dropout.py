@@ -1,9 +1,17 @@
-"""Dropout's `is_test` before opset 7, and its float mask before opset 10."""
+"""Dropout's `is_test` before opset 7, its float mask before 10, and its inputs before 12."""
 
 import onnx_ir as ir
 import torch
 
-from ..ir_tools.editing import Constant, Rewrite, attribute, input_at, set_input
+from ..ir_tools.editing import (
+    Constant,
+    Rewrite,
+    attribute,
+    input_at,
+    literal,
+    set_input,
+)
+from .downgrade import downgrade
 from .upgrade import adapter
 
 
@@ -21,3 +29,9 @@ def _mask_like_the_data(node: ir.Node) -> None:
         ratio = Constant(torch.tensor(attribute(node, "ratio", 0.5), dtype=torch.float32))
         dropout = rewrite.add_node("Dropout", [data, ratio, input_at(node, 2)], {}, outputs=2)
         rewrite.replace(dropout.outputs[0], rewrite.add("CastLike", dropout.outputs[1], data))
+
+
+@downgrade("Dropout", before=12)
+def _drop_inference_mode(node: ir.Node) -> None:
+    if literal(input_at(node, 2)) is False:
+        set_input(node, 2, None)

@@ -2,8 +2,15 @@
 
 import onnx_ir as ir
 
-from ..ir_tools.editing import Constant, Rewrite, attribute, input_at, rank
+from ..ir_tools.editing import (
+    Constant,
+    Rewrite,
+    attribute,
+    input_at,
+    rank,
+)
 from ..ops.base import MICROSOFT
+from .downgrade import Inexpressible, downgrade
 from .upgrade import adapter
 
 
@@ -88,3 +95,24 @@ def _part_the_sum_from_the_norm(node: ir.Node) -> None:
 
 def reshape_like(rewrite: Rewrite, value: ir.Value, like: ir.Value | None) -> ir.Value:
     return rewrite.add("Reshape", value, rewrite.add("Shape", like), allowzero=1)
+
+
+@downgrade("BatchNormalization", before=14)
+def _require_inference(node: ir.Node) -> None:
+    if attribute(node, "training_mode", 0):
+        raise Inexpressible("it has no training_mode")
+
+
+@downgrade("GroupNormalization", before=21)
+def _scale_each_channel_apart(node: ir.Node) -> None:
+    """Opsets 18 to 20 scale each group, and are deprecated for it: use InstanceNormalization."""
+    rewrite, (x, scale, bias), groups = Rewrite(node), node.inputs, attribute(node, "num_groups")
+    add, count = rewrite.add, rank(x)
+    if not isinstance(scale, Constant) or count is None:
+        raise Inexpressible("its scale is not constant, or the rank of its input is not known")
+    ones, zeros = (Constant(scale.tensor.new_full([groups], fill)) for fill in (1, 0))
+    grouped = add("Reshape", x, [0, groups, -1])
+    y = add("InstanceNormalization", grouped, ones, zeros, epsilon=attribute(node, "epsilon"))
+    shape = [-1] + [1] * (count - 2)
+    y = add("Mul", add("Reshape", y, add("Shape", x)), add("Reshape", scale, shape))
+    rewrite.replace(add("Add", y, add("Reshape", bias, shape)))

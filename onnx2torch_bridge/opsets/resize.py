@@ -5,8 +5,17 @@ import sys
 import onnx_ir as ir
 import torch
 
-from ..ir_tools.editing import Constant, Rewrite, attribute, input_at, is_custom, literal
+from ..ir_tools.editing import (
+    Constant,
+    Rewrite,
+    attribute,
+    input_at,
+    is_custom,
+    literal,
+    set_input,
+)
 from ..ops.base import check_choice
+from .downgrade import downgrade
 from .upgrade import adapter
 
 
@@ -56,3 +65,10 @@ def _round_by_direction(node: ir.Node) -> None:
         one = Constant(torch.tensor(1.0, dtype=torch.float32))
         shrunk = _resize(rewrite, x, rewrite.add("Min", scales, one), "ceil")
         rewrite.replace(_resize(rewrite, shrunk, rewrite.add("Max", scales, one), "floor"))
+
+
+@downgrade("Resize", before=13)
+def _fill_required_inputs(node: ir.Node) -> None:
+    for index in (1, 2):
+        if input_at(node, index) is None:
+            set_input(node, index, Constant(torch.empty(0, dtype=torch.float32)))

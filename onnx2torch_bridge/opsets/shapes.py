@@ -2,8 +2,17 @@
 
 import onnx_ir as ir
 
-from ..ir_tools.editing import Rewrite, attribute, input_at, set_attribute, set_input
+from ..ir_tools.editing import (
+    Rewrite,
+    attribute,
+    input_at,
+    literal,
+    set_attribute,
+    set_input,
+    source_op_type,
+)
 from ..ops import dtypes
+from .downgrade import downgrade
 from .upgrade import adapter
 
 
@@ -49,3 +58,35 @@ def _rename_scatter(node: ir.Node) -> None:
     """Deprecated since opset 11, and the same as its successor at every opset."""
     rewrite = Rewrite(node)
     rewrite.replace(rewrite.add("ScatterElements", *node.inputs, axis=attribute(node, "axis")))
+
+
+@downgrade("Reshape", before=14)
+def _drop_needless_allowzero(node: ir.Node) -> None:
+    # Our own adapters set it only for the sake of empty tensors.
+    if source_op_type(node) != "Reshape" or 0 not in (literal(node.inputs[1]) or [0]):
+        node.attributes.pop("allowzero", None)
+
+
+def count_equal_parts(split: ir.Node) -> None:
+    """From opset 18 on, a Split without sizes has to say into how many parts."""
+    if input_at(split, 1) is None and "num_outputs" not in split.attributes:
+        set_attribute(split, "num_outputs", len(split.outputs))
+        split.meta["has_equal_parts"] = True
+
+
+@downgrade("Split", before=18)
+def _give_sizes(node: ir.Node) -> None:
+    count, x = attribute(node, "num_outputs"), node.inputs[0]
+    node.attributes.pop("num_outputs", None)
+    if count is None or node.meta.get("has_equal_parts"):
+        return
+    rewrite = Rewrite(node)
+    size = None if x is None or x.shape is None else x.shape[attribute(node, "axis", 0)]
+    if isinstance(size, int):
+        part = -(-size // count)
+        set_input(node, 1, [part] * (count - 1) + [size - part * (count - 1)])
+    else:
+        whole = rewrite.add("Gather", rewrite.add("Shape", x), [attribute(node, "axis", 0)])
+        most = rewrite.add("Div", rewrite.add("Add", whole, count - 1), count)
+        last = rewrite.add("Sub", whole, rewrite.add("Mul", most, count - 1))
+        set_input(node, 1, rewrite.add("Concat", *[most] * (count - 1), last, axis=0))

@@ -2,7 +2,16 @@
 
 import onnx_ir as ir
 
-from ..ir_tools.editing import Rewrite, attribute, is_op, rank, set_attribute, set_input, walk
+from ..ir_tools.editing import (
+    Rewrite,
+    attribute,
+    is_op,
+    rank,
+    set_attribute,
+    set_input,
+    walk,
+)
+from .downgrade import Inexpressible, downgrade
 from .upgrade import adapter
 
 _FAMILY = ("Softmax", "LogSoftmax", "Hardmax")
@@ -36,3 +45,18 @@ def drop_needless_flattening(graph: ir.Graph) -> None:
             set_attribute(softmax, "axis", -1)
             rows.name, rows.shape = node.outputs[0].name, node.outputs[0].shape
             Rewrite(node).replace(rows)
+
+
+@downgrade("Softmax", "LogSoftmax", "Hardmax", before=13)
+def _work_on_the_last_axis(node: ir.Node) -> None:
+    axis, count = attribute(node, "axis", -1), rank(node.inputs[0])
+    if axis == -1 or axis + 1 == count:
+        set_attribute(node, "axis", -1 if count is None else count - 1)
+        return
+    if count is None:
+        raise Inexpressible("the rank of its input is not known")
+    perm = list(range(count))
+    perm[axis], perm[-1] = perm[-1], perm[axis]
+    rewrite = Rewrite(node)
+    rows = rewrite.add(node.op_type, rewrite.add("Transpose", node.inputs[0], perm=perm), axis=-1)
+    rewrite.replace(rewrite.add("Transpose", rows, perm=perm))

@@ -1,4 +1,4 @@
-"""Spelled-out operators become single nodes, and near misses stay as they are."""
+"""Decomposed operators become single nodes, and near misses stay as they are."""
 
 from collections import Counter
 
@@ -31,7 +31,7 @@ class Graph:
     """Writes nodes as calls: g.Add("x", 1.0). Numbers and arrays become initializers."""
 
     def __init__(self, dtype=np.float32, **inputs):
-        self.dtype, self.nodes, self.weights = dtype, [], {}
+        self.dtype, self.nodes, self.weights, self.dynamic = dtype, [], {}, True
         self.feeds = {name: array.astype(dtype) for name, array in inputs.items()}
 
     def __getattr__(self, op_type):
@@ -49,7 +49,8 @@ class Graph:
         return name
 
     def model(self, *outputs):
-        return make_model(self.nodes, self.feeds, outputs, self.weights, opset=17, dynamic=True)
+        options = {"opset": 17, "dynamic": self.dynamic}
+        return make_model(self.nodes, self.feeds, outputs, self.weights, **options)
 
     def check(self, *outputs, tolerance=TIGHT):
         """Compares with onnxruntime, and gives the modules that the model calls."""
@@ -121,6 +122,13 @@ def test_gelu(name, dtype, tolerance):
 def test_near_gelu(name):
     g = Graph(x=X)
     assert "Gelu" not in g.check(NOT_GELUS[name](g))
+
+
+@pytest.mark.parametrize("size", [1, 4])
+@pytest.mark.parametrize("name", ["torch", "torch_tanh"])
+def test_gelu_of_extremes(name, size):
+    g = Graph(x=np.repeat([np.nan, np.inf, -np.inf, 1e30, -1e30], size))
+    assert g.check(GELUS[name](g)) == ["Gelu"]
 
 
 def test_gelu_leaves_its_neighbours():
@@ -213,7 +221,23 @@ NOT_NORMS = {
 @pytest.mark.parametrize("name", NORMS)
 def test_norm(name):
     g, (write, expected) = Graph(x=X), NORMS[name]
+    g.dynamic = False
     assert g.check(write(g)) == expected
+
+
+@pytest.mark.parametrize("name", ["torch", "two_axes", "tensorflow", "rms", "rms_with_idle_casts"])
+def test_weights_broadcast_a_width_that_turns_out_to_be_one(name):
+    g, (write, expected) = Graph(x=X[..., :1]), NORMS[name]
+    y = write(g)
+    assert g.check(y) == ["Expand", *expected]
+    exported = bridge.export(bridge.convert(g.model(y)))
+    assert_same(run_onnxruntime(exported, g.feeds), run_onnxruntime(g.model(y), g.feeds))
+    assert called(bridge.convert(exported)) == ["Expand", *expected]
+
+
+def test_a_gain_that_is_an_input_may_broadcast_too():
+    g = Graph(x=X[..., :1], gain=SCALE)
+    assert "RMSNormalization" in g.check(g.Mul(g.Div("x", root(g, "x")), "gain"))
 
 
 @pytest.mark.parametrize("name", NOT_NORMS)
@@ -225,7 +249,7 @@ def test_near_norm(name):
 def test_rms_norm_takes_in_its_casts():
     g = Graph(x=X)
     y = llama_norm(g, back_to=onnx.TensorProto.FLOAT16)
-    g.feeds["x"] = X.astype(np.float16)
+    g.feeds["x"], g.dynamic = X.astype(np.float16), False
     g.weights = {k: v.astype(np.float16) if v.ndim else v for k, v in g.weights.items()}
     assert g.check(y, tolerance=HALF) == ["RMSNorm"]
 
@@ -256,13 +280,17 @@ def torch_attention(g, fill=0.0):
 
 
 ATTENTIONS = {
-    "bert": (attention, ["Expand", "Attention"]),
-    "torch": (torch_attention, ["Expand", "Attention"]),
+    "bert": (attention, ["Expand", "Attention", "NanIfAllMasked"]),
+    "torch": (torch_attention, ["Expand", "Attention", "ZeroIfNan"]),
     "scale_first": (
         lambda g: g.MatMul(g.Softmax(scores(g, g.Mul("q", [0.3]))), "v"),
         ["Attention"],
     ),
     "idle_cast": (lambda g: g.MatMul(g.Cast(g.Softmax(scores(g)), to=1), "v"), ["Attention"]),
+    "mask_of_finite_constants": (
+        lambda g: g.MatMul(g.Softmax(g.Add(scores(g), g.Where(g.IsNaN("mask"), -1e9, 0.0))), "v"),
+        ["IsNaN", "Where", "Expand", "Attention"],
+    ),
     "constant_mask": (
         lambda g: g.MatMul(g.Softmax(g.Add(scores(g), floats(5, 6))), "v"),
         ["Attention"],

@@ -6,6 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+_ALIGNMENT = 8
+"""CUDA's fused kernels take only widths that are multiples of this."""
+_SMALL_OFFSET = 2.0**14
+"""Up to this offset, such as BERT's -10000, rounding moves a row's gradients by 0.05% at most."""
+
 
 class Stage(IntEnum):
     """How far the scores have come, numbered as Attention's qk_matmul_output_mode."""
@@ -103,7 +108,7 @@ def attend_in_stages(
         masked = capped = torch.tanh(scaled / softcap) * softcap
     if mask is not None:
         masked = restricted(capped, mask) if mask.dtype == torch.bool else capped + mask
-    scores = masked.to(precision or q.dtype)
+    scores = masked.to(precision or masked.dtype)
     if sinks is None:
         weights = softmax_or_zeros(scores).to(q.dtype)
     else:
@@ -124,6 +129,57 @@ def attend(
         mask = mask if mask.ndim == 4 else mask[(None,) * (4 - mask.ndim)]
         if any(mask.shape[axis] > q.shape[axis] for axis in range(3)):
             q = q.expand(*torch.broadcast_shapes(q.shape[:3], mask.shape[:3]), -1)
+    if mask is None or mask.dtype == torch.bool:
+        return _kernel(q, k, v, mask, scale, causal)
+    if mask.numel() == 0:
+        return _kernel(q, k, v, None, scale)
+    dtype = _kernel_dtype(q)
+    is_training = _may_need_gradients(q, k, v, mask)
+    if q.is_cpu and mask.dtype == dtype and not is_training:
+        return _kernel(q, k, v, mask, scale)
+    mask, offset = _split_off_offsets(mask, dtype)
+    if not is_training:
+        return _kernel(q, k, v, (mask + offset).to(q.dtype), scale)
+    # The backward kernels find the weights again from each row's logsumexp, which a large offset
+    # rounds away. So the offset goes in as one more term of q @ k.T, where it rounds the scores
+    # as adding the mask would, and the mask takes it out again before the softmax.
+    scale = q.shape[3] ** -0.5 if scale is None else scale
+    column = functional.pad(offset.to(q.dtype), (_ALIGNMENT - 1, 0)).expand(*q.shape[:3], -1)
+    q = torch.cat((q * scale, column), 3)
+    k = functional.pad(k, (0, _ALIGNMENT), value=1)
+    v = functional.pad(v, (0, _ALIGNMENT))  # The kernels want one width for all three.
+    return _kernel(q, k, v, (mask - offset).to(q.dtype), 1.0)[..., :-_ALIGNMENT]
+
+
+def _may_need_gradients(*inputs: Tensor) -> bool:
+    # torch.jit.trace wants the same graph with gradients and without.
+    is_recorded = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
+    return (is_recorded or torch.jit.is_tracing()) and not torch.onnx.is_in_onnx_export()
+
+
+def _kernel_dtype(q: Tensor) -> torch.dtype:
+    device = "cpu" if q.is_meta else q.device.type
+    is_cast = torch.is_autocast_enabled(device) and q.dtype != torch.float64
+    return torch.get_autocast_dtype(device) if is_cast else q.dtype
+
+
+def _split_off_offsets(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The mask less each row's largest entry where that is far from 0, as in a row of padding,
+    and those offsets.
+
+    They are brought well within `dtype`, since CUDA's kernels multiply the scores by log2(e), and
+    take a row that overflows there for one without keys.
+    """
+    peak = mask.detach().amax(-1, keepdim=True)
+    offset = peak.where((peak.abs() > _SMALL_OFFSET) & peak.isfinite(), 0)
+    is_float16 = torch.float16 in (dtype, mask.dtype)
+    largest = _SMALL_OFFSET if is_float16 else 2.0**100
+    return mask - offset, offset.clamp(-largest, largest).to(dtype).to(mask.dtype)
+
+
+def _kernel(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, causal: bool = False
+) -> Tensor:
     if k.shape[1] == v.shape[1] and k.shape[1] < q.shape[1]:
         return functional.scaled_dot_product_attention(
             q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=True

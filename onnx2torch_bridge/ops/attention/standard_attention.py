@@ -86,7 +86,7 @@ class Attention(Op):
             y, stages = attend_in_stages(
                 q, k, v, mask, scale=self.scale, softcap=self.softcap, precision=self.precision
             )
-            scores = (stages[self.qk_matmul_output_mode],)
+            scores = (stages[self.qk_matmul_output_mode].to(q.dtype),)
         y = merge_heads(y) if is_packed else y
         return y if self.outputs == 1 else (y, k, v, *scores)[: self.outputs]
 
@@ -94,7 +94,9 @@ class Attention(Op):
         self, q: Tensor, k: Tensor, mask: Tensor | None, past: Tensor | None, lengths: Tensor | None
     ) -> Tensor | None:
         if mask is not None:
-            mask = mask if mask.dtype == torch.bool else mask.to(q.dtype)
+            # Under autocast, float32's lowest value would turn into -inf in the type of q.
+            if mask.dtype != torch.bool:
+                mask = mask.to(torch.promote_types(mask.dtype, q.dtype))
             mask = padded_mask(mask, k.shape[2]) if mask.ndim else mask
         offset: Tensor | int = 0 if past is None else past.shape[2]
         if lengths is not None:

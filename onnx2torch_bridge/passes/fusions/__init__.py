@@ -1,1 +1,1 @@
-"""Recognises operators that an exporter spelled out, and puts the standard operator back."""
+"""Finds operators that an exporter decomposed, and puts them back; export decomposes them again."""

@@ -1,17 +1,33 @@
 """softmax(scale * q @ k.T + mask) @ v as Attention.
 
-The one difference: where a mask hides every key with -inf, Softmax gives NaN and Attention zeros.
+Attention gives zeros where -inf hides every key, and lets any other NaN through. A bare Softmax
+gives NaN for both, and torch's guard gives zeros for both, so a step after it makes that good.
 """
 
+from collections.abc import Sequence
 from math import inf
 
 import onnx_ir as ir
 
-from ...ir_tools.editing import Constant, Rewrite, attribute, rank
+from ...ir_tools.editing import (
+    Constant,
+    Rewrite,
+    attribute,
+    input_at,
+    is_op,
+    moved_inputs,
+    rank,
+    source_op_type,
+    traits_of,
+)
+from ...ir_tools.numbers import constant_of
+from ...ops.base import BRIDGE
 from ...opsets.attention import spread_over_keys
-from .matching import Match, is_overridden, number, replace
+from .fuse import decomposition, fusion
+from .matching import Match, float_type, follow_with, is_overridden, number, replace
 
 
+@fusion("Softmax")
 def fuse_attention(softmax: ir.Node) -> None:
     match, axes = Match(softmax), rank(softmax.inputs[0])
     if axes not in (3, 4) or attribute(softmax, "axis", -1) not in (-1, axes - 1):
@@ -32,15 +48,73 @@ def fuse_attention(softmax: ir.Node) -> None:
 
     rewrite, heads = Rewrite(last), 1 if axes == 3 else None
     k = _transposed(match, rewrite, columns, axes)
-    if mask is not None:
-        needs_head_axis = rank(mask) == axes == 3
-        mask = spread_over_keys(rewrite, mask, k)
-        if needs_head_axis:
-            mask = rewrite.add("Unsqueeze", mask, [1])
+    spread = mask and spread_over_keys(rewrite, mask, k)
+    if rank(mask) == axes == 3:
+        spread = rewrite.add("Unsqueeze", spread, [1])  # The axis of the heads.
     attributes = {"scale": scale, "q_num_heads": heads, "kv_num_heads": heads}
-    fused = replace(last, "Attention", q, k, v, mask, **attributes)
+    fused = replace(last, "Attention", q, k, v, spread, **attributes)
     if weights is not softmax:
         fused.meta["marks"] = ("guards_nan",)  # For export to write the guard back.
+        follow_with(fused.outputs[0], "ZeroIfNan", v, domain=BRIDGE)
+    elif mask is not None and not _is_finite(mask):
+        follow_with(fused.outputs[0], "NanIfAllMasked", mask, domain=BRIDGE)
+
+
+@decomposition("Attention", always=True)
+def decompose_attention(node: ir.Node) -> None:
+    """Runtimes and onnx's shape rules broadcast less in Attention than in its MatMuls."""
+    rewrite, (query, keys, values), mask = Rewrite(node), node.inputs[:3], input_at(node, 3)
+    add, axes, kind = rewrite.add, 3 if attribute(node, "q_num_heads") else 4, float_type(node)
+    perm: Sequence[int] = range(axes)
+    before = keys.producer() if keys else None
+    if before and before.op_type == "Transpose" and attribute(before, "perm"):
+        keys, perm = before.inputs[0], attribute(before, "perm")
+    scores = add("MatMul", query, add("Transpose", keys, perm=(*perm[:-2], perm[-1], perm[-2])))
+    if (scale := attribute(node, "scale")) != 1:
+        scores = add("Div", scores, constant_of(1 / scale, kind))
+    # Add needs neither the axis for heads nor the broadcast that fusion gave the mask.
+    while mask and (step := mask.producer()) and _was_added_to_mask(step, node):
+        mask = step.inputs[0]
+    if mask is not None:
+        scores = add("Add", scores, mask)
+    weights = add("Softmax", scores, axis=axes - 1)
+    if "guards_nan" in node.meta["marks"]:
+        weights = add("Where", add("IsNaN", weights), constant_of(0, kind), weights)
+    rewrite.replace(add("MatMul", weights, values))
+
+
+@decomposition("ZeroIfNan", "NanIfAllMasked", always=True)
+def drop_step(node: ir.Node) -> None:
+    """The decomposed Attention in front of it has the file's own Softmax again."""
+    assert node.inputs[0] is not None
+    Rewrite(node).replace(node.inputs[0])
+
+
+def _was_added_to_mask(step: ir.Node, attention: ir.Node) -> bool:
+    is_view = step.op_type in ("Expand", "Unsqueeze")
+    return is_view and source_op_type(step) == source_op_type(attention)
+
+
+def _is_finite(mask: ir.Value) -> bool:
+    """Whether it is surely so, because all its elements are taken from finite constants."""
+    pending: list[ir.Value | None] = [mask]
+    seen: set[ir.Value | None] = set()
+    while pending:
+        value = pending.pop()
+        node = value and value.producer()
+        if value in seen:
+            continue
+        seen.add(value)
+        if isinstance(value, Constant):
+            if value.tensor.is_meta or not value.tensor.isfinite().all():
+                return False
+        elif node and is_op(node, "Where"):
+            pending += node.inputs[1:]
+        elif node and traits_of(node).moves_elements:
+            pending += moved_inputs(node)
+        else:
+            return False
+    return True
 
 
 def _guard_against_nan(match: Match, softmax: ir.Node) -> ir.Node | None:

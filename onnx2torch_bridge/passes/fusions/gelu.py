@@ -11,19 +11,23 @@ from math import isclose, pi, sqrt
 import onnx_ir as ir
 import torch
 
-from ...ir_tools.editing import element_type, rank
+from ...ir_tools.editing import Rewrite, attribute, element_type, rank
+from ...ir_tools.numbers import constant_of
 from ...ops.dtypes import STANDARD_FLOATS, torch_dtype
-from .matching import Match, is_overridden, number, replace
+from .fuse import decomposition, fusion
+from .matching import Match, float_type, is_overridden, number, replace
 
 Polynomial = dict[tuple[ir.Value | None, ...], float]
 """The coefficient of each product of values."""
 
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Pow", "Neg")
+_CUBIC = 0.044715
 _MOST_STEPS_AFTER = 3
 _DEEPEST = 6
 _MOST_TERMS = 4
 
 
+@fusion("Erf", "Tanh")
 def fuse_gelu(curve: ir.Node) -> None:
     match = Match(curve)
     expansion = _Expansion(match, rank(curve.inputs[0]))
@@ -40,7 +44,7 @@ def fuse_gelu(curve: ir.Node) -> None:
         approximate, wanted = None, {(x,): sign * sqrt(0.5)}
     else:
         slope = sign * sqrt(2 / pi)
-        approximate, wanted = "tanh", {(x,): slope, (x, x, x): slope * 0.044715}
+        approximate, wanted = "tanh", {(x,): slope, (x, x, x): slope * _CUBIC}
     if not expansion.agree(argument, wanted):
         return
     result = {(x,): 0.5, _term(x, curve.outputs[0]): sign * 0.5}
@@ -50,6 +54,19 @@ def fuse_gelu(curve: ir.Node) -> None:
         if last is not None and expansion.agree(expansion.of_node(last), result):
             replace(last, "Gelu", x, approximate=approximate)
             return
+
+
+@decomposition("Gelu")
+def decompose_gelu(node: ir.Node) -> None:
+    rewrite, x, kind = Rewrite(node), node.inputs[0], float_type(node)
+    add = rewrite.add
+    if attribute(node, "approximate", "none") == "none":
+        gate = add("Erf", add("Div", x, constant_of(sqrt(2), kind)))
+    else:
+        cube = add("Mul", add("Pow", x, constant_of(3.0, kind)), constant_of(_CUBIC, kind))
+        gate = add("Tanh", add("Mul", add("Add", x, cube), constant_of(sqrt(2 / pi), kind)))
+    doubled = add("Mul", x, add("Add", gate, constant_of(1.0, kind)))
+    rewrite.replace(add("Mul", doubled, constant_of(0.5, kind)))
 
 
 def _term(*factors: ir.Value | None) -> tuple[ir.Value | None, ...]:

@@ -1,11 +1,13 @@
-"""LogSoftmax, spelled out as `shifted - log(sum(exp(shifted)))` with `shifted = x - max(x)`."""
+"""shifted - log(sum(exp(shifted))), where shifted = x - max(x), as LogSoftmax."""
 
 import onnx_ir as ir
 
 from ...ir_tools.editing import attribute, input_at, literal
+from .fuse import fusion
 from .matching import Match, is_overridden, replace
 
 
+@fusion("Log")
 def fuse_log_softmax(log: ir.Node) -> None:
     match = Match(log)
     last = match.only_user(log, "Sub")

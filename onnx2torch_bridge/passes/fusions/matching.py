@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from ...ir_tools.editing import Constant, Rewrite, attribute, element_type, is_op, literal, remove
 from ...ops.registry import CUSTOM
+from ...opsets.downgrade import Inexpressible
 
 
 class Match:
@@ -97,3 +98,26 @@ def replace(last: ir.Node, op_type: str, *inputs: ir.Value | None, **attributes:
             pending.extend(node.inputs)
             remove(node)
     return fused
+
+
+def float_type(node: ir.Node) -> int:
+    """The type for the constants of a node's decomposition."""
+    kind = next(filter(None, map(element_type, (*node.inputs, *node.outputs))), 0)
+    if not kind:
+        raise Inexpressible("its element type is not known")
+    return kind
+
+
+def follow_with(
+    value: ir.Value, op_type: str, *operands: ir.Value | None, domain: str = "", **attributes: Any
+) -> ir.Node:
+    """Puts a node between a value and all its users."""
+    maker = value.producer()
+    assert maker is not None
+    node = Rewrite(maker).add_node(op_type, [None, *operands], attributes, domain=domain)
+    result = node.outputs[0]
+    result.name, result.type, result.shape = value.name, value.type, value.shape
+    value.replace_all_uses_with(result)
+    node.replace_input_with(0, value)
+    maker.append(node)
+    return node

@@ -5,9 +5,12 @@ from dataclasses import dataclass
 import onnx_ir as ir
 import torch
 
-from ...ir_tools.editing import Constant, attribute, element_type, input_at, literal, rank
-from ...ops.dtypes import BFLOAT16, FLOAT, FLOAT16, torch_dtype
-from .matching import Match, is_overridden, number, replace
+from ...ir_tools.editing import Constant, Rewrite, attribute, element_type, input_at, literal, rank
+from ...ir_tools.numbers import constant_of
+from ...ops.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, torch_dtype
+from ...opsets.downgrade import Inexpressible
+from .fuse import decomposition, fusion
+from .matching import Match, float_type, is_overridden, number, replace
 
 
 @dataclass
@@ -29,6 +32,7 @@ class _Norm:
     bias: ir.Value | None = None
 
 
+@fusion("Sqrt")
 def fuse_normalization(root: ir.Node) -> None:
     match = Match(root)
     divisor = _divisor(match, root)
@@ -41,7 +45,32 @@ def fuse_normalization(root: ir.Node) -> None:
     if norm is not None and not is_overridden(op_type):
         scale = norm.scale or Constant(torch.ones((), dtype=torch_dtype(divisor.element_type)))
         weights = [_without_leading_ones(w, divisor.axes) for w in (scale, norm.bias) if w]
-        replace(norm.last, op_type, norm.x, *weights, axis=-divisor.axes, epsilon=divisor.epsilon)
+        x = _broadcast_up(Rewrite(norm.last), norm.x, weights, divisor.axes)
+        replace(norm.last, op_type, x, *weights, axis=-divisor.axes, epsilon=divisor.epsilon)
+
+
+@decomposition("LayerNormalization", "RMSNormalization")
+def decompose_normalization(node: ir.Node) -> None:
+    if any(value.uses() for value in node.outputs[1:]):
+        raise Inexpressible("its statistics are used")
+    rewrite, x, kind = Rewrite(node), node.inputs[0], float_type(node)
+    add, axis, count = rewrite.add, attribute(node, "axis", -1), rank(x)
+    if axis >= 0:
+        if count is None:
+            raise Inexpressible("the rank of its input is not known")
+        axis -= count
+    axes = list(range(axis, 0))
+    # Half precision would overflow in the square.
+    wide = kind if kind in (FLOAT, DOUBLE) else FLOAT
+    y = x if wide == kind else add("Cast", x, to=wide)
+    if node.op_type == "LayerNormalization":
+        y = add("Sub", y, add("ReduceMean", y, axes))
+    variance = add("ReduceMean", add("Pow", y, constant_of(2.0, wide)), axes)
+    epsilon = constant_of(attribute(node, "epsilon", 1e-5), wide)
+    y = add("Div", y, add("Sqrt", add("Add", variance, epsilon)))
+    result_type = element_type(node.inputs[1]) or kind
+    y = add("Mul", y if wide == result_type else add("Cast", y, to=result_type), node.inputs[1])
+    rewrite.replace(y if input_at(node, 2) is None else add("Add", y, node.inputs[2]))
 
 
 def _divisor(match: Match, root: ir.Node) -> _Divisor | None:
@@ -161,7 +190,7 @@ def _scaled(match: Match, x: ir.Value, quotient: ir.Node, divisor: _Divisor) -> 
 
 
 def _fits(weight: ir.Value | None, x: ir.Value | None, axes: int) -> bool:
-    """Whether it varies only over the normalised axes, and does not broadcast x up."""
+    """Whether it varies only over the normalised axes, and is not known to broadcast x up."""
     if weight is None or x is None or weight.shape is None:
         return False
     sizes = list(weight.shape)
@@ -171,6 +200,32 @@ def _fits(weight: ir.Value | None, x: ir.Value | None, axes: int) -> bool:
         return False
     pairs = zip(reversed(sizes), reversed(list(x.shape or ())), strict=False)
     return all(size == 1 or own != 1 for size, own in pairs)
+
+
+def _broadcast_up(
+    rewrite: Rewrite, x: ir.Value | None, weights: list[ir.Value], axes: int
+) -> ir.Value | None:
+    """Expands x where a size of it may turn out to be 1, which a weight would broadcast.
+
+    The operators do not do that. Repeating elements changes neither their mean nor their variance.
+    """
+    assert x is not None
+    known = list(x.shape or ())[-axes:]
+    own = [None] * (axes - len(known)) + known
+    result = x
+    for weight in weights:
+        sizes = list(weight.shape or ())[-axes:]
+        places = [axis for axis in range(-len(sizes), 0) if sizes[axis] != 1]
+        if all(isinstance(own[axis], int) for axis in places):
+            continue
+        if isinstance(weight, Constant):
+            result = rewrite.add("Expand", result, weight.data.shape[-axes:])
+            for axis in places:
+                own[axis] = sizes[axis]
+        else:
+            result = rewrite.add("Expand", result, rewrite.add("Shape", weight))
+        result.type, result.shape = x.type, x.shape
+    return result
 
 
 def _without_leading_ones(weight: ir.Value, axes: int) -> ir.Value:
