@@ -133,7 +133,13 @@ class _Raiser:
         out, declared = self.out, dtypes.ELEMENT_TYPES[module.declared_dtype]
         made = out.tensors.following(declared)
         kind = made if made == dtypes.DOUBLE else declared
-        bounds = [with_rank(out, bound, kind, 0) for bound in args]
+        bounds = []
+        for bound in args:
+            if not isinstance(bound, ir.Value):
+                bound = with_rank(out, bound, kind, 0)
+            elif kind != made:
+                bound = out.add("Cast", bound, to=kind)
+            bounds.append(bound)
         steps = out.add_node("Range", bounds, {}, ready=attributes_of(out, module)).outputs[0]
         return steps if kind == made else out.add("Cast", steps, to=made)
 

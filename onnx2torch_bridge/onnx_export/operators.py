@@ -13,7 +13,7 @@ from ..errors import ExportError
 from ..ir_tools.editing import Constant, attribute, input_at, make_attribute, set_attribute
 from ..ir_tools.schemas import attribute_types, newest_schema
 from ..ops import dtypes
-from ..ops.base import BRIDGE, CONTEXT_KEYWORDS, Op, Placed
+from ..ops.base import BRIDGE, CONTEXT_KEYWORDS, Op
 from ..reading.tensors import to_numpy
 from .emitter import Emitter
 from .host_arithmetic import as_tensor
@@ -41,15 +41,16 @@ def attributes_of(out: Emitter, wrapper: Op) -> list[ir.Attr]:
 
 def _follow_cast(out: Emitter, wrapper: Op, values: dict[str, Any], types: dict[str, int]) -> None:
     cast_to = out.tensors.cast_to
-    if not cast_to or not (isinstance(wrapper, Placed) and wrapper.follows_module):
+    if not cast_to or not getattr(wrapper, "follows_module", False):
         return
     if wrapper.onnx_op == ("", "ConstantOfShape"):
         dtype = dtypes.torch_dtype(cast_to)
         value, largest = values.get("value", torch.zeros(1)).double(), torch.finfo(dtype).max
         values["value"] = value.clamp(-largest, largest).where(value.isfinite(), value).to(dtype)
+    # With no type of their own, these operators follow an input.
+    follows_input = wrapper.onnx_op[1].endswith(("Like", "DequantizeLinear"))
     for name in _TYPE_ATTRIBUTES:
-        # With no dtype of their own, the ...Like operators follow their input.
-        if name in values or (name in types and not wrapper.onnx_op[1].endswith("Like")):
+        if name in values or (name in types and not follows_input):
             values[name] = cast_to
 
 

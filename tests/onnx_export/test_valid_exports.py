@@ -123,6 +123,8 @@ def test_a_range_in_half_keeps_its_length():
     "nodes",
     [
         "q = QuantizeLinear(x, scale) y = DequantizeLinear(q, scale)",
+        "q = Cast<to=3>(x) y = DequantizeLinear(q, scale)",
+        "y = ai.onnx.ml.Imputer<imputed_value_floats=[7.0]>(x)",
         "q, s, zero = DynamicQuantizeLinear(x) f = Cast<to=1>(q) y = Mul(f, s)",
         'n = ai.onnx.ml.Normalizer<norm="L1">(x) y = Add(n, x)',
     ],
