@@ -17,6 +17,7 @@ from ..ir_tools.editing import (
 from ..ir_tools.wrappers import build_wrapper
 from ..ops.base import MICROSOFT
 from ..ops.nn.convolution import FusedConv
+from ..ops.nn.pooling import Pool
 from ..ops.nn.windows import Window
 from .downgrade import Inexpressible, downgrade
 from .upgrade import adapter
@@ -73,8 +74,9 @@ def _start_no_window_in_the_padding(node: ir.Node) -> None:
     """
     if not attribute(node, "ceil_mode", 0):
         return
-    geometry = (attribute(node, name) for name in ("kernel_shape", "strides", "dilations", "pads"))
-    window = Window(*geometry, auto_pad=attribute(node, "auto_pad", "NOTSET"), ceil_mode=1)
+    pool = build_wrapper(node)
+    assert isinstance(pool, Pool)
+    window = pool.window
     if window.is_same:
         del node.attributes["ceil_mode"]
         return

@@ -125,13 +125,17 @@ def test_a_range_in_half_keeps_its_length():
         "q = QuantizeLinear(x, scale) y = DequantizeLinear(q, scale)",
         "q = Cast<to=3>(x) y = DequantizeLinear(q, scale)",
         "y = ai.onnx.ml.Imputer<imputed_value_floats=[7.0]>(x)",
+        """q = Cast<to=2>(x) zero = Constant<value=uint8 {0}>()
+        r = com.microsoft.QLinearAdd(q, scale, zero, q, scale, zero, scale, zero)
+        y = Cast<to=1>(r)""",
         "q, s, zero = DynamicQuantizeLinear(x) f = Cast<to=1>(q) y = Mul(f, s)",
         'n = ai.onnx.ml.Normalizer<norm="L1">(x) y = Add(n, x)',
     ],
 )
 def test_operators_that_take_only_float32_get_casts(nodes):
     model = parsed(f"g (float[1,4] x) => (float[1,4] y) <float scale = {{0.25}}> {{ {nodes} }}", 13)
-    model.opset_import.add(domain="ai.onnx.ml", version=1)
+    for domain in ("ai.onnx.ml", "com.microsoft"):
+        model.opset_import.add(domain=domain, version=1)
     check(bridge.convert(model).half(), {"x": np.float16([[0, 1, 2, 5]])}, HALF)
 
 

@@ -154,7 +154,8 @@ def attend(
 def _may_need_gradients(*inputs: Tensor) -> bool:
     # torch.jit.trace wants the same graph with gradients and without.
     is_recorded = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
-    return (is_recorded or torch.jit.is_tracing()) and not torch.onnx.is_in_onnx_export()
+    is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    return (is_recorded or is_traced) and not torch.onnx.is_in_onnx_export()
 
 
 def _kernel_dtype(q: Tensor) -> torch.dtype:
