@@ -42,6 +42,10 @@ def cast_around_float32_operators(graph: ir.Graph, opsets: dict[str, int], cast_
                 cast = Rewrite(node).add_node("Cast", [value], {"to": FLOAT})
                 set_input(node, index, cast.outputs[0])
                 casts[node, "input", index] = cast
+                for result, types in outputs:
+                    # For some operators onnx infers nothing, not even the type of their input.
+                    if result and result.type is None and types == allowed:
+                        result.type = ir.TensorType(ir.DataType.FLOAT)
         for index, (value, allowed) in enumerate(outputs):
             if (node, "output", index) not in casts and value and needs_cast(value, allowed):
                 casts[node, "output", index] = follow_with(value, "Cast", to=cast_to)
