@@ -5,7 +5,7 @@ from pathlib import Path
 
 SMALL = (
     *("mnist-1", "mnist-7", "mnist-8", "mnist-12", "super-resolution-10"),
-    *("squeezenet1.1-7", "shufflenet-v2-12", "version-rfb-320"),
+    *("squeezenet1.1-7", "shufflenet-v2-12", "version-rfb-320", "version-rfb-640"),
 )
 CLASSIC = (
     *("googlenet-9", "caffenet-9", "rcnn-ilsvrc13-9", "mnist-12", "super-resolution-10"),

@@ -22,7 +22,7 @@ app = make_app()
 def check(
     models: Annotated[
         list[str] | None,
-        typer.Argument(help="Names, tags, folders or archives.  [default: small light]"),
+        typer.Argument(help="Names, tags, folders or archives.  [default: small pretrained light]"),
     ] = None,
     mirror: Annotated[
         Path | None,
@@ -42,7 +42,7 @@ def check(
     """
     from onnx2torch_bridge.validation.verification import usable_device
 
-    from .results import HEADINGS, run_case
+    from .results import HEADINGS, not_run_line, run_case
     from .suite import DEFAULT, all_cases, select
 
     if list_only:
@@ -52,13 +52,18 @@ def check(
     usable_device(device)
     cases = select(models or DEFAULT)
     store = Store(cache or default_cache(), mirror)
+    print(f"Checking {len(cases)} model(s). Downloads are kept for later runs.", file=sys.stderr)
     results = []
     for number, case in enumerate(cases, 1):
-        if sys.stderr.isatty():
-            print(f"[{number}/{len(cases)}] {printable(case.name)}", file=sys.stderr)
-        results.append(run_case(case, store, device))
-    styles = {"passed": "green", "FAILED": "bold red", "not run": "yellow"}
-    print_table(HEADINGS, [result.row() for result in results], styles)
+        result = run_case(case, store, device)
+        if result.status != "not run":
+            done = f"[{number}/{len(cases)}] {printable(case.name)}: {result.status}"
+            print(done, file=sys.stderr)
+        results.append(result)
+    if rows := [result.row() for result in results if result.status != "not run"]:
+        print_table(HEADINGS, rows, {"passed": "green", "FAILED": "bold red"})
+    if line := not_run_line(results):
+        print_line(line)
     counts = Counter(result.status for result in results)
     print_line(
         f"{counts['passed']} passed, {counts['FAILED']} failed, {counts['not run']} not run."

@@ -9,6 +9,8 @@ from .catalogue import Archive
 
 REPOSITORY = "onnxmodelzoo/legacy_models"
 PROBE_SECONDS = 5
+LOCAL_COPY = Path(__file__).parents[2] / "shared" / "zoo"
+"""Beside the repository. What it holds is not downloaded."""
 
 
 class Unavailable(Exception):
@@ -24,22 +26,22 @@ def default_cache() -> Path:
 class Store:
     cache: Path = field(default_factory=default_cache)
     mirror: Path | None = None
-    """A folder laid out like the zoo's repository, read in place of the hub and never changed."""
+    """A copy of the zoo, read in place of the hub and never changed."""
     endpoint: str | None = None
     """The hub's address, if not the one that huggingface_hub is set to."""
     _hub_failure: str | None = field(default=None, init=False)
 
     def fetch(self, archive: Archive) -> Path:
+        """The archive, or a folder that holds it unpacked."""
         cached = self.cache / "archives" / archive.path
         if _is_intact(cached, archive):
             return cached
         cached.unlink(missing_ok=True)
+        if found := _find_in(self.mirror or LOCAL_COPY, archive):
+            return found
         if self.mirror is not None:
-            file = self.mirror / archive.path
-            if not _is_intact(file, archive):
-                fault = "wrong checksum" if file.exists() else "no such file"
-                raise Unavailable(f"{fault} in the mirror")
-            return file
+            fault = "wrong checksum" if (self.mirror / archive.path).exists() else "no such file"
+            raise Unavailable(f"{fault} in the mirror")
         self._download(archive)
         if not _is_intact(cached, archive):
             cached.unlink(missing_ok=True)
@@ -66,6 +68,15 @@ class Store:
             if status != 404:  # The other files would fare the same.
                 self._hub_failure = reason
             raise Unavailable(reason) from error
+
+
+def _find_in(copy: Path, archive: Archive) -> Path | None:
+    """At its path in the zoo's repository, or at the top by its name."""
+    for file in (copy / archive.path, copy / f"{archive.name}.tar.gz"):
+        if _is_intact(file, archive):
+            return file
+    unpacked = copy / archive.name
+    return unpacked if unpacked.is_dir() else None
 
 
 def _is_intact(file: Path, archive: Archive) -> bool:

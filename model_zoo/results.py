@@ -1,6 +1,8 @@
 """Runs a case, and sums up how it went."""
 
 import time
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -37,6 +39,16 @@ def run_case(case: Case, store: Store, device: str) -> Result:
     status: Literal["passed", "FAILED"] = "passed" if report.matches else "FAILED"
     seconds = time.perf_counter() - start
     return Result(case.name, status, _detail(report), report.largest_error, seconds)
+
+
+def not_run_line(results: Sequence[Result]) -> str:
+    """The models that could not be had, grouped by the reason. Empty if there are none."""
+    names = defaultdict(list)
+    for result in results:
+        if result.status == "not run":
+            names[result.detail].append(result.name)
+    groups = "; ".join(f"{', '.join(group)} ({reason})" for reason, group in names.items())
+    return groups and f"Not run: {groups}."
 
 
 def _detail(report: Report) -> str:

@@ -31,13 +31,13 @@ from .recipes import classical, kokoro, language, merged, minilm, speech, vision
 Recipe = Callable[[Path], list[Feeds]]
 """Writes a model to the path, and returns inputs for it."""
 
-DEFAULT = ("small", "light")
+DEFAULT = ("small", "pretrained", "light")
 RECIPES: dict[str, tuple[Recipe, Criterion, str]] = {
-    "minilm": (minilm.published, same_outputs, "text"),
+    "minilm": (minilm.published, same_outputs, "text pretrained"),
     "minilm-fused": (minilm.fused, same_outputs, "text"),
     "minilm-float16": (minilm.float16, same_outputs, "text"),
     "minilm-int4": (minilm.int4, same_outputs, "text quantised"),
-    "minilm-int8": (minilm.int8, same_outputs, "text quantised"),
+    "minilm-int8": (minilm.int8, same_outputs, "text quantised pretrained"),
     "resnet18-qdq": (vision.resnet18_qdq, same_outputs, "vision quantised"),
     "resnet18-qoperator": (vision.resnet18_qoperator, same_outputs, "vision quantised"),
     "mask-rcnn-torchvision": (vision.mask_rcnn, same_outputs, "vision"),
@@ -46,7 +46,7 @@ RECIPES: dict[str, tuple[Recipe, Criterion, str]] = {
     "smollm2-int4": (language.smollm2_int4, same_outputs, "text decoder quantised"),
     "merged-decoder": (merged.merged_decoder, same_tokens, "text decoder"),
     "whisper-encoder": (speech.whisper_encoder, same_outputs, "speech"),
-    "piper": (speech.piper, same_outputs, "speech"),
+    "piper": (speech.piper, same_outputs, "speech pretrained"),
     "kokoro": (
         partial(kokoro.cut, kokoro.FLOAT),
         partial(kokoro_in_parts, kokoro.FLOAT),

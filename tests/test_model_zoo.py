@@ -6,7 +6,7 @@ import threading
 import onnx
 import pytest
 
-from model_zoo import catalogue, criteria, light, suite
+from model_zoo import catalogue, criteria, downloads, light, suite
 from model_zoo.catalogue import Archive
 from model_zoo.command import main
 from model_zoo.downloads import Store, Unavailable
@@ -92,6 +92,13 @@ def test_downloads_once_and_again_if_the_cache_is_damaged(hub, archive):
     assert hub.store.fetch(archive).read_bytes() == hub.content
 
 
+def test_a_local_copy_spares_the_download(hub, archive, tmp_path, monkeypatch):
+    monkeypatch.setattr(downloads, "LOCAL_COPY", tmp_path / "zoo")
+    unpacked = subtraction(tmp_path / "zoo" / archive.name)
+    assert hub.store.fetch(archive) == unpacked
+    assert not hub.requests
+
+
 def test_a_download_with_a_wrong_checksum_is_discarded(hub, archive):
     hub.content = bytes(archive.size)
     with pytest.raises(Unavailable, match="checksum"):
@@ -108,6 +115,10 @@ def test_a_hub_that_refuses_or_hangs_up_is_asked_only_once(hub, archive, status,
     assert len(hub.requests) == requests
 
 
+def offline(model):
+    raise Unavailable("no download")
+
+
 @pytest.fixture
 def run(tmp_path, archive, monkeypatch, capsys):
     """Runs the command on a zoo of three: one good, one absent and one with a wrong checksum."""
@@ -116,6 +127,7 @@ def run(tmp_path, archive, monkeypatch, capsys):
     (tmp_path / "mirror" / damaged.path).write_bytes(b"x")
     monkeypatch.setattr(suite, "archives", lambda: [archive, absent, damaged])
     monkeypatch.setattr(light, "NAMES", ("squeezenet",))
+    monkeypatch.setattr(suite, "RECIPES", {"toy": (offline, criteria.same_outputs, "pretrained")})
 
     def run(*words):
         code = main([*words, f"--mirror={tmp_path}/mirror", f"--cache={tmp_path}/cache"])
@@ -127,7 +139,8 @@ def run(tmp_path, archive, monkeypatch, capsys):
 def test_passes_without_arguments_when_no_archive_can_be_had(run):
     code, text = run()
     assert code == 0
-    assert "1 passed, 0 failed, 1 not run." in text
+    assert "1 passed, 0 failed, 2 not run." in text
+    assert "Not run: mnist-7 (no such file in the mirror); toy (no download).\n" in text
 
 
 def test_a_model_that_was_asked_for_and_not_run_is_no_pass(run):

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from onnx2torch_bridge.validation.reference import saturates_here
+
 from ..oracle import Feeds
 
 
@@ -44,6 +46,8 @@ def _quantised_resnet18(model: Path, form: str) -> list[Feeds]:
             Calibration(),
             quant_format=quantization.QuantFormat[form],
             per_channel=True,
+            # Seven-bit weights, where onnxruntime's own answers would else be wrong.
+            reduce_range=form == "QOperator" and saturates_here(),
             activation_type=quantization.QuantType.QUInt8,
             weight_type=quantization.QuantType.QInt8,
         )

@@ -92,8 +92,10 @@ def may_saturate(graph: ir.Graph) -> bool:
         if _INTEGER_PRODUCT.search(node.op_type)
         for value in node.inputs
     )
-    if not has_signed_weights:
-        return False
+    return has_signed_weights and saturates_here()
+
+
+def saturates_here() -> bool:
     probe = onnx.parser.parse_model(
         """<ir_version: 10, opset_import: ["": 21]>
         probe (uint8[1, 2] a, int8[2, 1] b) => (int32[1, 1] y) { y = MatMulInteger(a, b) }"""
