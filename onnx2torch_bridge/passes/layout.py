@@ -8,6 +8,7 @@ import onnx_ir as ir
 from ..ir_tools.cleanup import is_result
 from ..ir_tools.editing import STOCK, Rewrite, attribute, is_custom, is_op, rank, set_input, walk
 from ..ops.base import BRIDGE
+from ..ops.nn.kernel_faults import has_empty_windows, loses_digits_with_channels_last
 
 _FEWEST_CONVOLUTIONS = 4
 
@@ -30,9 +31,6 @@ def put_channels_last(graph: ir.Graph) -> None:
 
 def _takes_any_layout(node: ir.Node) -> bool:
     if is_op(node, "Conv2d", domain=STOCK):
-        # oneDNN can crash on a window that lies wholly in the padding.
-        sizes = attribute(node, "kernel_size"), attribute(node, "dilation")
-        windows = zip(*sizes, attribute(node, "padding", (0, 0)), strict=True)
-        return all(padding <= (size - 1) * gap for size, gap, padding in windows)
-    # With channels last, torch's GroupNorm sums squares, and loses digits.
-    return not (is_custom(node) or node.op_type.startswith("GroupNorm"))
+        kernel, dilation = attribute(node, "kernel_size"), attribute(node, "dilation")
+        return not has_empty_windows(kernel, dilation, attribute(node, "padding", (0, 0)))
+    return not (is_custom(node) or loses_digits_with_channels_last(node.op_type))

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+
+from .. import torch_internals
 
 Values = Sequence[Any]
 
@@ -17,22 +18,14 @@ Values = Sequence[Any]
 def is_traced() -> bool:
     """torch.compiler.is_compiling is also true in a thread that runs while another compiles."""
     return torch.compiler.is_dynamo_compiling() or (
-        torch.compiler.is_exporting() and torch._guards.TracingContext.try_get() is not None
+        torch.compiler.is_exporting() and torch_internals.is_this_thread_tracing()
     )
 
 
 def needs_one_graph() -> bool:
-    return is_traced() and (torch.compiler.is_exporting() or _is_fullgraph())
-
-
-def _is_fullgraph() -> bool:
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    return bool(InstructionTranslator.current_tx().one_graph)
-
-
-# torch.compiler.assume_constant_result does this, but takes a second to import the compiler.
-_is_fullgraph._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return is_traced() and (
+        torch.compiler.is_exporting() or torch_internals.is_compiling_full_graph()
+    )
 
 
 def is_symbolic(size: int) -> bool:
@@ -64,11 +57,15 @@ def have_same_shapes(before: Values, after: Values) -> bool:
 
 def copies(values: Values) -> tuple[Any, ...]:
     """torch's operators refuse tensors that share memory, or whose strides change."""
-    return tuple(tree_map_only(Tensor, _copy, value) for value in values)
+    return tuple(_copy(value) for value in values)
 
 
-def _copy(tensor: Tensor) -> Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format)
+def _copy(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.clone(memory_format=torch.contiguous_format)
+    return (
+        type(value)([_copy(item) for item in value]) if isinstance(value, list | tuple) else value
+    )
 
 
 def branch(
@@ -85,8 +82,6 @@ def scan(
     step: Callable[[Values, Values], tuple[Values, Values]], state: Values, sources: Values
 ) -> tuple[Values, Values]:
     """Steps along the sources' first axis. Gives the last state, and the steps' results stacked."""
-    from torch._higher_order_ops.scan import scan as torch_scan
-
     count = len(state)
 
     def combine(carried: Values, elements: Values) -> Any:
@@ -94,7 +89,8 @@ def scan(
         return copies(following or carried), copies(results)
 
     # torch's scan must have something to carry.
-    last, stacked = torch_scan(combine, copies(state or [torch.zeros(())]), copies(sources))
+    start = copies(state or [torch.zeros(())])
+    last, stacked = torch_internals.scan(combine, start, copies(sources))
     return last[:count], stacked
 
 
@@ -118,7 +114,7 @@ def loop(
 
     def step(counter: Tensor, _: Tensor, *values: Tensor) -> Values:
         index: Any = counter.item()
-        torch._check(index >= 0)
+        torch_internals.assume(index >= 0)
         going, *results = body(index, values[:count])
         filled = [
             table.index_copy(0, table.new_full((1,), index, dtype=torch.int64), row.unsqueeze(0))

@@ -7,6 +7,7 @@ from torch.nn import functional as F
 from ..base import BRIDGE, MICROSOFT, Op, Rearranging, check_choice, op
 from ..math.elementwise import Clip
 from .activations import HardSigmoid, HardSwish, LeakyRelu, Relu, Sigmoid, Tanh
+from .kernel_faults import needs_row_major
 from .windows import Sliding, TransposedWindow, Window, check_positive, pad_constant
 
 CONVOLUTIONS = (F.conv1d, F.conv2d, F.conv3d)
@@ -30,12 +31,6 @@ class Grouped(Sliding):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_positive("group", self.group)
-
-
-def needs_row_major(window: Window, channels: int) -> bool:
-    """oneDNN 3.12 gives garbage for these, if the input has channels-last strides, as it does
-    after a Transpose, and the output is one element wide."""
-    return window.rank > 1 and window.strides[-1] > 1 and channels == 1
 
 
 def row_major(x: Tensor) -> Tensor:
@@ -72,7 +67,7 @@ class Conv(Grouped):
         padding = window.even_padding
         if padding is None:
             x = window.pad(x)
-        if needs_row_major(window, w.shape[1] * self.group):
+        if needs_row_major(window.strides, w.shape[1] * self.group):
             x = row_major(x)
         convolve = CONVOLUTIONS[window.rank - 1]
         return convolve(x, w, b, window.strides, padding or 0, window.dilations, self.group)

@@ -5,32 +5,39 @@ CUDA. float64 holds every such sum exactly, so it is the rule; two faster ways s
 are exact too.
 """
 
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from math import prod
 
 import torch
 from torch import Tensor
 
-from ..nn.convolution import CONVOLUTIONS, needs_row_major, row_major
+from ..nn.convolution import CONVOLUTIONS, row_major
+from ..nn.kernel_faults import needs_row_major, sums_bytes_exactly
 from ..nn.windows import Window
+from ..torch_internals import constant_while_compiling, has_int8_matmul, int8_matmul
 from .quantization import centred, spread
 
 _EXACT_TERMS = 2**24 // 255**2
 """How many products float32 can add up without rounding."""
 
 
+@cache
 def _int8_kernel_is_exact() -> bool:
-    """Without VNNI it is slow, and where oneDNN is told not to use VNNI, it saturates."""
-    if not torch.cpu._is_vnni_supported():
+    if not has_int8_matmul():
         return False
-    largest = torch.full((32, 32), 127, dtype=torch.int8, device="cpu")
-    return bool((torch._int_mm(largest, largest) == 32 * 127**2).all())
+    # Another thread is out of reach of whatever traces or transforms the first call.
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(sums_bytes_exactly, int8_matmul, torch.int8).result()
 
 
-_HAS_INT8_KERNEL = _int8_kernel_is_exact()
+@constant_while_compiling
+def _has_int8_kernel() -> bool:
+    return _int8_kernel_is_exact()
 
 
 def _suits_int8_kernel(a: Tensor, b: Tensor) -> bool:
-    return _HAS_INT8_KERNEL and a.is_cpu and not (a.is_floating_point() or b.is_floating_point())
+    return a.is_cpu and not (a.is_floating_point() or b.is_floating_point()) and _has_int8_kernel()
 
 
 def _goes_to_onnx() -> bool:
@@ -70,7 +77,7 @@ def _int8_matmul(a: Tensor, a_zero: Tensor, b: Tensor, b_zero: Tensor) -> Tensor
     depth, columns = a.shape[-1], b.shape[1]
     # A row of ones brings the column sums in the same pass over b.
     rows = torch.cat((a.reshape(prod(a.shape[:-1]), depth), a.new_ones(1, depth)))
-    product = torch._int_mm(rows, _with_plain_strides(b))
+    product = int8_matmul(rows, _with_plain_strides(b))
     row_sums = a.sum(-1, keepdim=True, dtype=torch.int32) - depth * a_zero
     result = product[:-1].reshape(*a.shape[:-1], columns) - a_zero * product[-1]
     return torch.addcmul(result, row_sums, b_zero, value=-1)
@@ -92,14 +99,14 @@ def convolve(
         padded = window.pad(x ^ x_zero) ^ x_zero if window.even_padding != (0,) * window.rank else x
         return _convolve_as_matmul(padded, x_zero, w, w_zero, window)
     # Elsewhere float32 may go through Winograd's transform or an FFT, or be cast lower.
-    is_direct = x.is_cpu and _HAS_INT8_KERNEL and not torch.is_autocast_enabled("cpu")
+    is_direct = x.is_cpu and _has_int8_kernel() and not torch.is_autocast_enabled("cpu")
     # onnxruntime has no float64 convolution.
     is_direct = (is_direct and bool(torch.backends.mkldnn.enabled)) or _goes_to_onnx()
     dtype = torch.float32 if is_direct and prod(w.shape[1:]) <= _EXACT_TERMS else torch.float64
     weights = centred(w, None if w_zero is None else spread(w_zero, w, 0), dtype)
     padded = window.pad(centred(x, x_zero, dtype))
     y = CONVOLUTIONS[window.rank - 1](
-        row_major(padded) if needs_row_major(window, w.shape[1] * groups) else padded,
+        row_major(padded) if needs_row_major(window.strides, w.shape[1] * groups) else padded,
         weights,
         stride=window.strides,
         dilation=window.dilations,

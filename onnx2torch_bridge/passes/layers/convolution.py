@@ -7,7 +7,8 @@ import onnx_ir as ir
 from ...ir_tools.editing import STOCK, Constant, Rewrite, input_at, rank
 from ...ir_tools.wrappers import build_wrapper
 from ...ops.base import BRIDGE
-from ...ops.nn.convolution import Conv, ConvTranspose, needs_row_major
+from ...ops.nn.convolution import Conv, ConvTranspose
+from ...ops.nn.kernel_faults import needs_row_major
 from ...ops.nn.windows import Window
 from .recognition import is_weight, layer_rule
 
@@ -51,7 +52,7 @@ def _convolution(node: ir.Node) -> None:
     if transposed is None:
         if window.even_padding is None:
             x = rewrite.add("ConvPad", x, domain=BRIDGE, **_geometry(node, window))
-        if needs_row_major(window, channels[0]) and not _is_wide(node.outputs[0]):
+        if needs_row_major(window.strides, channels[0]) and not _is_wide(node.outputs[0]):
             x = rewrite.add("RowMajor", x, domain=BRIDGE)
         y = add_layer(x, padding=window.even_padding)
     elif exact := transposed.torch_padding():

@@ -52,7 +52,7 @@ def draw():
 @pytest.fixture(params=["usual", "float64"])
 def each_kernel(request, monkeypatch):
     if request.param == "float64":
-        monkeypatch.setattr(integer_products, "_HAS_INT8_KERNEL", False)
+        monkeypatch.setattr(integer_products, "_int8_kernel_is_exact", lambda: False)
 
 
 def check(op_type, inputs, attributes=None, tolerance=EXACT, domain=MICROSOFT, **options):
