@@ -1,6 +1,7 @@
 """Copies a module into a graph for rewriting, with constants and callees in the nodes."""
 
 import copy
+import inspect
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -10,13 +11,17 @@ import torch
 from torch import Tensor, fx, nn
 
 from ..errors import InputError
-from ..module.converted import Subgraph
+from ..module.converted import ConvertedModule, Subgraph
 from ..module.hooks import has_forward_hooks
 from ..module.origin import ELEMENT_TYPE, ORIGIN
 from ..module.scope import Scope
 from ..ops.base import BUILT_IN, Op
-from .graph import STRETCH, Foreign, is_foreign
-from .replay.listing import mapped
+from ..ops.dtypes import NATIVE
+from ..ops.tensor.shapes import Identity
+from ..reading.value_types import TensorType
+from .graph import Foreign
+from .replay.listing import linked
+from .value_types import TYPE, Type
 
 _STOCK_LAYERS = (
     *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
@@ -24,6 +29,7 @@ _STOCK_LAYERS = (
     *(nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d),
     *(nn.Linear, nn.Embedding, nn.Dropout, nn.Identity),
 )
+"""Any that reaches the rewrites must suit `graph.is_fresh` and `value_types._of_layer`."""
 
 
 class Flattener:
@@ -35,27 +41,26 @@ class Flattener:
         """By the original's id, as deepcopy keeps them, so that tied weights stay tied."""
 
     def flatten(self, module: fx.GraphModule) -> fx.Graph:
-        for path, part in module.named_modules() if getattr(module, "_watched", ()) else ():
-            if isinstance(part, Scope) and (part._forward_hooks or part._forward_pre_hooks):
-                raise InputError(f"The block {path!r} has a hook. Remove it, or hook a layer.")
+        _refuse_hidden_code(module)
         graph = fx.Graph()
         values: dict[fx.Node, Any] = {}
-        stretch = 0
         for node in module.graph.nodes:
             if node.op == "get_attr":
                 values[node] = self._constant(_member(module, node))
                 continue
-            args, kwargs = mapped(
-                lambda arg: values[arg] if isinstance(arg, fx.Node) else arg,
-                (node.args, node.kwargs),
-            )
-            is_call = node.op.startswith("call")
-            kind, target = node.op, node.target
-            if is_call:
-                kind, target = "call_function", self._callee(module, node)
-            values[node] = made = graph.create_node(kind, target, args, kwargs, name="step")
-            made.meta.update({ORIGIN: node.meta.get(ORIGIN), STRETCH: stretch})
-            stretch += is_foreign(made)
+            args, kwargs = linked((node.args, node.kwargs), values)
+            op, target = node.op, node.target
+            if op.startswith("call"):
+                op, target = "call_function", self._callee(module, node)
+            values[node] = made = graph.create_node(op, target, args, kwargs, name="step")
+            made.meta[ORIGIN] = node.meta.get(ORIGIN)
+        if isinstance(module, ConvertedModule):
+            for given, node in zip(
+                module._inputs(), graph.find_nodes(op="placeholder"), strict=True
+            ):
+                if isinstance(kind := module.signature.inputs.get(given.name), TensorType):
+                    rank = None if kind.shape is None else len(kind.shape)
+                    node.meta[TYPE] = Type(NATIVE.get(kind.element_type), rank)
         return graph
 
     def _callee(self, module: fx.GraphModule, node: fx.Node) -> Any:
@@ -63,6 +68,8 @@ class Flattener:
             called = _member(module, node)
             if node.kwargs or isinstance(called, Subgraph) or not _is_understood(called):
                 return Foreign(self._foreign_copy(called))
+            if type(called) in (nn.Dropout, nn.Identity):
+                return Identity()  # So that every stock layer that is left makes a new tensor.
             if id(called) not in self._copies:
                 self._copies[id(called)] = self._own_copy(called)
             return self._copies[id(called)]
@@ -116,6 +123,21 @@ class Flattener:
             self._copies[key] = copy.deepcopy(module, memo).eval()
         other: nn.Module = self._copies[key]
         return other
+
+
+def _refuse_hidden_code(module: fx.GraphModule) -> None:
+    """Code that runs around the graph's nodes would be lost without a word."""
+    is_ours = type(module).forward.__code__.co_filename == inspect.getfile(Subgraph)
+    if "forward" in vars(module) or not is_ours:
+        raise InputError(
+            "The model's forward was replaced, and optimize reads only its graph. Restore "
+            "forward, and put your code in a forward hook or around the optimized module."
+        )
+    for path, part in module.named_modules():
+        if isinstance(part, Scope) and has_forward_hooks(part):
+            raise InputError(
+                f"The block {path!r} has a hook or a new forward. Remove it, or hook a layer."
+            )
 
 
 def _member(module: nn.Module, node: fx.Node) -> Any:

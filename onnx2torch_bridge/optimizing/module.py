@@ -1,13 +1,16 @@
 """The module that optimize() returns."""
 
+import hashlib
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
+from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from ..errors import UnsupportedError
+from ..errors import RUN_FAILURES, UnsupportedError
 from ..module.calling import bind_arguments
 from ..module.converted import ConvertedModule
 from .replay.listing import blame
@@ -41,9 +44,13 @@ class OptimizedModule(nn.Module):
         try:
             with torch.set_grad_enabled(False):
                 return self._modules["program"](*values)  # type: ignore[misc]
-        except (RuntimeError, ValueError, TypeError, LookupError, ArithmeticError) as error:
+        except RUN_FAILURES as error:
             blame(error)
             raise
+
+    def __reduce__(self) -> Any:
+        # Pickle calls this function before it looks up any class that the state names.
+        return blank_module, (_versions(),), vars(self)
 
     def train(self, mode: bool = True) -> Self:
         """Does nothing, so that this can be a frozen part of a module that is trained."""
@@ -57,3 +64,21 @@ class OptimizedModule(nn.Module):
                 "one device and type. Move or cast the model first, and then optimize it."
             )
         return self
+
+
+def blank_module(versions: str) -> OptimizedModule:
+    """Pickles name this function, so it must keep its name and its place."""
+    if versions != _versions():
+        raise UnsupportedError(
+            f"This optimized module was pickled by {versions!r}, and this is {_versions()!r}. "
+            "Such a pickle is only a cache: load the converted model, and optimize it again."
+        )
+    return OptimizedModule.__new__(OptimizedModule)
+
+
+@cache
+def _versions() -> str:
+    """The package's is a digest of its source, which also tells commits of one release apart."""
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    digest = hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
+    return f"onnx2torch_bridge {digest[:12]} with torch {torch.__version__}"

@@ -1,19 +1,18 @@
 """optimize(): flatten, rewrite, and cut into segments."""
 
+from functools import cache
 from typing import Any
 
 import torch
-from torch import fx
 
 from ..conversion import converting
 from ..errors import InputError
 from ..module.converted import ConvertedModule
+from .driver import release_results, rewritten
 from .flattening import Flattener
 from .module import OptimizedModule
 from .options import Options
 from .replay.program import Program
-from .rewrites import REWRITES
-from .rewrites.results import release_results
 
 _DTYPES = (None, torch.float32, torch.bfloat16, torch.float16)
 
@@ -32,17 +31,21 @@ def optimize(
     """
     _check(model, dtype)
     options = Options(compile, None if dtype == torch.float32 else dtype)
-
-    def rewritten(graph: fx.Graph) -> fx.Graph:
-        for rewrite in REWRITES:
-            rewrite(graph, options)
-        return graph
-
+    _let_glibc_keep_memory()
     with converting(), torch.no_grad(), torch.autocast("cpu", enabled=False):
-        flattener = Flattener(lambda body: Program(rewritten(body), options))
-        graph = rewritten(flattener.flatten(model))
+        flattener = Flattener(lambda body: Program(rewritten(body, options), options))
+        graph = rewritten(flattener.flatten(model), options)
         release_results(graph)
         return OptimizedModule(model, Program(graph, options))
+
+
+@cache
+def _let_glibc_keep_memory() -> None:
+    """glibc reuses blocks up to the size of the largest that was ever freed, to at most 32 MB.
+
+    Larger ones go back to the system, and each call then pays for their page faults again.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
 
 
 def _check(model: Any, dtype: Any) -> None:

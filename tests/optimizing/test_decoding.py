@@ -10,7 +10,7 @@ from onnx.helper import make_node
 import onnx2torch_bridge as bridge
 from onnx2torch_bridge.compare import Tolerance
 from onnx2torch_bridge.errors import NodeError
-from onnx2torch_bridge.optimizing.backends.quantized_operators import is_x86
+from onnx2torch_bridge.optimizing.backends.onednn import is_x86
 from onnx2torch_bridge.optimizing.kernels import block_products
 from tests.helpers import assert_same, floats, make_model, node_model, run_bridge, run_onnxruntime
 from tests.optimizing.support import CALLS, assert_optimizes, run, segments, step_names

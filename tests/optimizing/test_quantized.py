@@ -9,11 +9,13 @@ from onnx import TensorProto
 from onnx.helper import make_node
 
 import onnx2torch_bridge as bridge
-from onnx2torch_bridge.optimizing.backends import quantized_operators
+from onnx2torch_bridge.optimizing.backends import onednn, quantized_operators
+from onnx2torch_bridge.optimizing.kernels.int8_layers import Int8Layer
+from onnx2torch_bridge.optimizing.rewrites import int8_weights, static_int8
 from tests.helpers import floats, ints, make_model, run_bridge, run_onnxruntime
 from tests.optimizing.support import CALLS, run, step_names
 
-pytestmark = pytest.mark.skipif(not quantized_operators.has_exact_int8(), reason="needs VNNI")
+HAS_VNNI = quantized_operators.has_exact_int8()
 
 MICROSOFT = "com.microsoft"
 BYTES = [np.uint8, np.int8]
@@ -26,7 +28,13 @@ WEIGHTS = {
 }
 
 
-def levels(*shape, dtype, seed=0):
+@pytest.fixture(autouse=True)
+def int8_rewrites_on_any_processor(monkeypatch):
+    for rewrite in (int8_weights, static_int8):
+        monkeypatch.setattr(rewrite, "has_exact_int8", lambda: True)
+
+
+def random_bytes(*shape, dtype, seed=0):
     limits = np.iinfo(dtype)
     return np.random.default_rng(seed).integers(limits.min, limits.max + 1, shape).astype(dtype)
 
@@ -34,8 +42,10 @@ def levels(*shape, dtype, seed=0):
 def weights(name, shape, kind="per channel", axis=0):
     dtype, per_channel, shifted = WEIGHTS[kind]
     sides = (shape[axis],) if per_channel else ()
-    values = levels(*shape, dtype=dtype, seed=sum(name.encode()))
-    zeros = np.array(levels(*sides, dtype=dtype, seed=1) * shifted)
+    values = random_bytes(*shape, dtype=dtype, seed=sum(name.encode()))
+    if not (HAS_VNNI or shifted):  # Sums of such pairs fit 16 bits, so oneDNN is exact.
+        values //= 2
+    zeros = np.array(random_bytes(*sides, dtype=dtype, seed=1) * shifted)
     if per_channel and shifted:  # The widest differences, of either sign.
         low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
         zeros[:2] = low, high
@@ -66,18 +76,27 @@ def assert_near(actual, expected, step):
     """A value beside a tie may round the other way, by one `step` of the result, but few do."""
     for ours, theirs in zip(actual, expected, strict=True):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-        errors = abs(ours.astype(float) - theirs)
+        assert np.array_equal(np.isnan(ours), np.isnan(theirs))
+        errors = np.nan_to_num(abs(ours.astype(float) - theirs), posinf=np.inf)
         assert errors.max(initial=0) <= step * 1.001 + 2e-5
         assert (errors > 2e-5).sum() <= 0.01 * errors.size
 
 
-def optimized(model, feeds, step=0.0, oracle=run_onnxruntime):
-    """Checks every path, that of other processors too, and returns the names of the steps."""
+def optimized(model, feeds, step=0.0, oracle=run_onnxruntime if HAS_VNNI else run_bridge):
+    """Checks every path, that of other processors too, and returns the names of the steps.
+
+    Without VNNI, onnxruntime's sums saturate.
+    """
     fast = bridge.optimize(bridge.convert(model))
-    for call in range(CALLS):
-        given = {name: np.roll(array, call) for name, array in feeds.items()}
-        expected = oracle(model, given)
-        assert_near(run(fast, given), expected, step)
+    layers = [s.function for s in fast.program.steps() if isinstance(s.function, Int8Layer)]
+    is_small = all(layer.weight.int().abs().max() <= 64 for layer in layers)
+    is_exact = HAS_VNNI or (is_small and onednn.has_kernels(torch.float32))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(quantized_operators, "has_exact_int8", lambda: is_exact)
+        for call in range(CALLS):
+            given = {name: np.roll(array, call) for name, array in feeds.items()}
+            expected = oracle(model, given)
+            assert_near(run(fast, given), expected, step)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(quantized_operators, "has_exact_int8", lambda: False)
         assert_near(run(pickle.loads(pickle.dumps(fast)), given), expected, step)
@@ -201,7 +220,7 @@ def test_qlinear_convolution(window, kind, dtype, zero):
     constants = weights("w", kernel, kind) | grid("x", 0.0213, zero, dtype)
     constants |= grid("y", 0.0471, 120, dtype) | {"b": np.int32(floats(kernel[0]) * 999)}
     inputs = [*scaled("x"), *scaled("w"), "y_s", "y_z", "b"]
-    feeds = {"x": levels(*shape, dtype=dtype)}
+    feeds = {"x": random_bytes(*shape, dtype=dtype)}
     model = make_model(
         [make_node("QLinearConv", inputs, ["y"], **attributes)], feeds, ["y"], constants
     )
@@ -313,21 +332,21 @@ def test_residual_block_stays_8_bit(size, zero):
     feeds, constants = {"x": floats(1, 19, size, size)}, constants | grid("y", 0.0117, 140)
     model = make_model(nodes, feeds, ["p_r", "y_r", "x_r"], constants | grid("z", 0.0191, zero))
     names = [name for name in optimized(model, feeds, 0.0213) if name != "Dequantize"]
-    clamp = ["ClampLevels"] if zero else []
-    assert names == ["Quantize", "Int8Convolution", "AddLevels", *clamp, "MaxPoolLevels"]
+    clamp = ["QuantizedClamp"] if zero else []
+    assert names == ["Quantize", "Int8Convolution", "QuantizedAdd", *clamp, "QuantizedMaxPool"]
 
 
 @pytest.mark.parametrize(
     "attributes", [{}, {"ceil_mode": 1}, {"dilations": [2, 1]}, {"pads": [0, 1, 1, 0]}]
 )
-def test_pools_of_levels(attributes):
+def test_pools_of_quantised_values(attributes):
     pool = make_node("MaxPool", ["x_r"], ["y"], kernel_shape=[2, 3], strides=[2, 2], **attributes)
     feeds, constants = {"x": floats(2, 70, 7, 8)}, grid("x", 0.0213, 99) | grid("y", 0.0171, 3)
     model = make_model([*rounded("x"), pool, *rounded("y")], feeds, ["y_r"], constants)
     assert optimized(model, feeds).count("Quantize") == 1
 
 
-def test_channel_shuffle_moves_levels():
+def test_channel_shuffle_moves_quantised_values():
     nodes = [
         *rounded("a"),
         *rounded("b"),
@@ -355,7 +374,7 @@ def test_chain_of_qoperators(dtype):
         make_node("QGemm", gemm, ["z"], domain=MICROSOFT, transB=1),
     ]
     constants = weights("w", (12, 9), axis=1) | weights("v", (7, 9))
-    constants |= {"c": levels(9, dtype=dtype), "b": np.int32(floats(7) * 999)}
+    constants |= {"c": random_bytes(9, dtype=dtype), "b": np.int32(floats(7) * 999)}
     for name, scale, zero in [
         ("x", 0.0213, 9),
         ("h", 0.0371, 99),
@@ -363,10 +382,10 @@ def test_chain_of_qoperators(dtype):
         ("g", 0.0417, 80),
     ]:
         constants |= grid(name, scale, zero, dtype)
-    feeds = {"x": levels(5, 12, dtype=dtype)}
+    feeds = {"x": random_bytes(5, 12, dtype=dtype)}
     names = optimized(make_model(nodes, feeds, ["y", "z"], constants), feeds)
     assert names.count("SwapSignedness") == (2 if dtype == np.int8 else 0)
-    assert (names.count("Int8Linear"), names.count("AddLevels")) == (3, 1)
+    assert (names.count("Int8Linear"), names.count("QuantizedAdd")) == (3, 1)
 
 
 def test_largest_products_do_not_saturate():
@@ -395,3 +414,32 @@ def test_table_with_one_scale_stays_quantised(kind):
     feeds = {"ids": ints(3, -1, 0, 3).reshape(2, 2)}
     names = optimized(make_model(nodes, feeds, ["y"], weights("w", (9, 5), kind)), feeds)
     assert names == (["Gather"] if kind == "per channel" else ["Gather", "Dequantize"])
+
+
+@pytest.mark.parametrize("dtype", BYTES)
+@pytest.mark.parametrize("zero", [0, 101, 128])
+def test_nan_is_quantised_as_in_the_model(dtype, zero):
+    feeds = {"x": np.float32([np.nan, np.inf, -np.inf, 1] * 9)}
+    model = make_model(rounded("x"), feeds, ["x_q", "x_r"], grid("x", 0.5, zero, dtype))
+    assert "Quantize" in optimized(model, feeds, oracle=run_bridge)
+
+
+@pytest.mark.parametrize("place", ["x", "b", "w_s"])
+@pytest.mark.parametrize("activation", ["Relu", "Gelu"])
+def test_nan_survives_a_dynamic_product(place, activation):
+    nodes = [MEASURE, *dynamic_product("w"), make_node("Add", ["w_y", "b"], ["sum"])]
+    nodes.append(make_node(activation, ["sum"], ["y"]))
+    feeds, constants = {"x": floats(4, 16)}, weights("w", (16, 8), axis=1) | {"b": floats(8)}
+    (feeds | constants)[place].flat[3] = np.nan
+    model = make_model(nodes, feeds, ["y"], constants)
+    assert np.isnan(run_bridge(model, feeds)[0]).any()
+    optimized(model, feeds, oracle=run_bridge)
+
+
+def test_a_shift_that_rounds_stays_out_of_a_dynamic_product():
+    nodes = [MEASURE, *dynamic_product("w")]
+    nodes += [make_node("Add", ["w_y", "up"], ["a"]), make_node("Add", ["a", "down"], ["y"])]
+    up = np.full(8, 12582912, np.float32)
+    feeds, constants = {"x": floats(4, 16) * 9}, weights("w", (16, 8), axis=1)
+    model = make_model(nodes, feeds, ["y"], constants | {"up": up, "down": -up})
+    assert "DynamicLinear" in optimized(model, feeds)

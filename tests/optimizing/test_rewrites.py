@@ -32,8 +32,8 @@ ATTRIBUTES = {
 }
 
 
-def steps_of(text, outputs="y", shape=(2, 16, 20, 24)):
-    """Checks a model written as "a = Conv x k3; y = Relu a", and names the steps that are left."""
+def text_model(text, outputs, shape):
+    """A model written as "a = Conv x k3; y = Relu a", and its feeds."""
     nodes = []
     for line in text.split(";"):
         result, _, op_type, *inputs = line.split()
@@ -42,8 +42,12 @@ def steps_of(text, outputs="y", shape=(2, 16, 20, 24)):
         nodes.append(make_node(op_type, inputs, [result], **given))
     weights = {name: w for name, w in WEIGHTS.items() if any(name in n.input for n in nodes)}
     feeds = {"x": floats(*shape)}
-    model = make_model(nodes, feeds, outputs.split(), weights, dynamic=True)
-    return " ".join(step_names(assert_optimizes(model, feeds)))
+    return make_model(nodes, feeds, outputs.split(), weights, dynamic=True), feeds
+
+
+def steps_of(text, outputs="y", shape=(2, 16, 20, 24)):
+    """Checks the model, and names the steps that are left."""
+    return " ".join(step_names(assert_optimizes(*text_model(text, outputs, shape))))
 
 
 NORM = "BatchNormalization a c c c positive"
@@ -57,7 +61,6 @@ HARDSWISH = "s = Add a 3; g = Clip s 0 6; p = Mul a g; y = Div p 6"
         f"a = ConvTranspose x grouped c; y = {NORM}",
         "a = Conv x k3 c; b = Mul channels a; d = Sub 2 b; e = Div d 3; y = Add e channels",
         "a = Mul x 2; y = Conv a k3",
-        "a = Mul x 2; b = Sub a 3; y = Conv b k1 c",
         "w = Mul k1 channels; y = Conv x w c",
         *(f"a = Conv x k3 c; y = {f} a" for f in ("Relu", "Sigmoid", "Tanh", "Gelu", "LeakyRelu")),
         *(f"a = Conv x k1 c; y = {f} a" for f in ("HardSwish", "HardSigmoid", "Gelu")),
@@ -104,6 +107,7 @@ def test_it_becomes_one_linear_layer(text):
         ("a = Conv x k3; b = Relu a; y = Add b x", "y"),
         ("a = Conv x k3; y = Add a a", "y"),
         ("a = Add x 2; y = Conv a k3", "y"),
+        ("a = Sub x 3; y = Conv a k1", "y"),
         ("a = Mul x 2; y = Conv a k3", "y a"),
         ("a = MatMul x matrix; y = Mul a channels", "y"),
         (f"a = Conv x k3; {HARDSWISH.replace('a 3', 'a 2')}", "y"),
@@ -117,6 +121,11 @@ def test_it_becomes_one_linear_layer(text):
 )
 def test_a_near_miss_keeps_its_steps(text, outputs):
     assert len(steps_of(text, outputs).split()) > 1
+
+
+def test_a_shift_between_two_layers_goes_into_the_second():
+    text = "a = Conv x k3; r = Relu a; m = Mul r 2; b = Sub m 3; y = Conv b k1 c"
+    assert steps_of(text) == "Convolution Convolution"
 
 
 def test_layers_on_one_input_are_one_product():
@@ -207,7 +216,7 @@ def test_convolutions_of_any_geometry(op_type, attributes, weight, shape):
     ],
 )
 def test_a_batch_goes_in_parts_only_where_images_are_independent(text, outputs, steps, monkeypatch):
-    monkeypatch.setattr("onnx2torch_bridge.optimizing.rewrites.batches._PART_BYTES", 60_000)
+    monkeypatch.setattr("onnx2torch_bridge.optimizing.kernels.in_parts._PART_BYTES", 60_000)
     assert steps_of(f"a = Conv x grouped; {text}", outputs, shape=(5, 16, 20, 24)) == steps
 
 
@@ -258,7 +267,7 @@ def test_an_ordinary_lstm_is_packed(attributes, step, given, steps):
     assert step_names(assert_optimizes(model, feeds))[0] == step
 
 
-def _random_text(random):
+def random_text(random, more_forms=()):
     """Steps that keep the shape, each reading recent values, so that patterns overlap."""
     forms = [
         *(
@@ -271,6 +280,7 @@ def _random_text(random):
         *("Add {} {}", "Add {} {}", "Sub {} {}", "Mul {} {}", "Add {} 3", "Mul channels {}"),
         *("Div {} 6", "Sub 2 {}", "Add {} columns", "Relu {}", "Sigmoid {}", "Tanh {}"),
         *("Clip {} 0 6", "Identity {}", "Max {}", "BatchNormalization {} c c c positive"),
+        *more_forms,
     ]
     names, lines = ["x"], []
     for index in range(14):
@@ -282,7 +292,7 @@ def _random_text(random):
 
 @pytest.mark.parametrize("seed", range(60))
 def test_random_graphs(seed):
-    text, outputs = _random_text(np.random.default_rng(seed))
+    text, outputs = random_text(np.random.default_rng(seed))
     assert steps_of(text, outputs)
 
 

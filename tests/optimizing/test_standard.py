@@ -7,10 +7,15 @@ import onnx
 import pytest
 import torch
 from onnx.backend.test.loader import load_model_tests
+from torch import fx, nn
 
 import onnx2torch_bridge as bridge
 from onnx2torch_bridge.compare import Tolerance, compare
+from onnx2torch_bridge.optimizing.flattening import Flattener
 from onnx2torch_bridge.optimizing.optimization import optimize
+from onnx2torch_bridge.optimizing.replay.listing import leaves
+from onnx2torch_bridge.optimizing.value_types import infer_types, type_of
+from onnx2torch_bridge.reading.tensors import from_numpy
 from tests.optimizing.support import run
 
 PARTS = 8
@@ -54,3 +59,22 @@ def test_node_cases(part, monkeypatch):
     # Most cases are one node, which is otherwise not worth recording.
     monkeypatch.setattr("onnx2torch_bridge.optimizing.replay.program._SHORTEST_SEGMENT", 0)
     assert not [problem for case in CASES[part::PARTS] for problem in _problems(case)]
+
+
+@pytest.mark.parametrize("cases", [CASES[::7], pytest.param(CASES, marks=pytest.mark.exhaustive)])
+def test_inferred_types_are_those_of_the_results(cases):
+    wrong, known = [], 0
+    for case in cases:
+        graph = Flattener(lambda body: nn.Identity()).flatten(bridge.convert(case.model))
+        infer_types(graph)
+        results = leaves(graph.output_node().args)
+        for result, expected in zip(results, map(_array, case.data_sets[0][1]), strict=False):
+            dtype, rank = type_of(result)
+            if isinstance(result, fx.Node) and isinstance(expected, np.ndarray):
+                known += None not in (dtype, rank)
+                if rank not in (None, expected.ndim) or (
+                    dtype and dtype != from_numpy(expected).dtype
+                ):
+                    wrong.append((case.name, dtype, rank))
+    assert not wrong
+    assert known > len(cases) / 2

@@ -1,4 +1,4 @@
-"""All uses of Inductor, torch's compiler."""
+"""Compiles recordings with Inductor, torch's compiler."""
 
 import threading
 from collections import Counter
@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ...errors import UnsupportedError, brief
-from ..replay.listing import Listing, Step, leaves, refs
+from ..replay.listing import Instruction, Listing, leaves, refs
+from . import private
 
 _SETTINGS = {
     "fx_graph_cache": False,  # Its key would hash every weight. Built C++ is cached anyway.
@@ -27,7 +28,7 @@ _one_at_a_time = threading.Lock()
 
 def compile_steps(listing: Listing) -> None:
     """Joins each long run of compilable steps into one step, which compiles when first called."""
-    steps: list[Step] = []
+    steps: list[Instruction] = []
     remaining = Counter(refs(listing.output))
     remaining.update(ref for step in listing.steps for ref in step.reads)
     for compilable, group in groupby(listing.steps, lambda step: step.compilable):
@@ -39,7 +40,9 @@ def compile_steps(listing: Listing) -> None:
         made = dict.fromkeys(ref for step in run for ref in refs(step.result))
         inputs = tuple(dict.fromkeys(ref for step in run for ref in step.reads if ref not in made))
         outputs = tuple(ref for ref in made if remaining[ref])
-        steps.append(Step(outputs, Compiled(Listing(inputs, run, outputs).function()), inputs))
+        steps.append(
+            Instruction(outputs, Compiled(Listing(inputs, run, outputs).function()), inputs)
+        )
     listing.steps = steps
 
 
@@ -68,28 +71,24 @@ class Compiled:
 
 def _by_inductor(function: Callable[..., Any], args: Sequence[Tensor]) -> Any:
     """Enters below autograd and freezing, whose passes would pack the weights a second time."""
-    from torch._dispatch.python import enable_python_dispatcher
-    from torch._guards import TracingContext, tracing
-    from torch._inductor import config
-    from torch._inductor.compile_fx import compile_fx_inner
-    from torch._inductor.decomposition import select_decomp_table
-    from torch._inductor.virtualized import V
-    from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.fx.experimental.proxy_tensor import make_fx
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-    mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
+    inductor = private.compiler()
+    mode = inductor.FakeTensorMode(
+        allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True
+    )
     with mode:
         fakes = [
             torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device) for x in args
         ]
     on_cpu = all(x.is_cpu for x in args)
-    settings = config.patch({**_SETTINGS, "cpp_wrapper": on_cpu})
-    with settings, V.set_fake_mode(mode), tracing(TracingContext(mode)):
-        with mode, enable_python_dispatcher():
-            graph = make_fx(torch.func.functionalize(function), select_decomp_table())(*fakes)
+    settings = inductor.configured({**_SETTINGS, "cpp_wrapper": on_cpu})
+    with settings, inductor.set_fake_mode(mode), inductor.tracing(inductor.TracingContext(mode)):
+        with mode, inductor.python_dispatcher():
+            graph = make_fx(torch.func.functionalize(function), inductor.decompositions())(*fakes)
         graph.graph.eliminate_dead_code()
         # Results keep the strides that they were recorded with, which later steps rely on.
         output = graph.graph.output_node()
         output.meta["user_visible_output_idxs"] = list(range(len(leaves(output.args))))
-        return compile_fx_inner(graph, fakes, cpp_wrapper=on_cpu, is_inference=True)
+        return inductor.compile_graph(graph, fakes, cpp_wrapper=on_cpu, is_inference=True)

@@ -1,38 +1,41 @@
-"""All uses of torch's private oneDNN operators. Callers ask `supports` first."""
+"""oneDNN's float layers. Callers ask `supports` first."""
 
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from ...ops.nn import kernel_faults
 from ..replay.cache import BoundedCache
 from ..replay.recording import unrecorded
+from . import private
 
-_ops: Any = torch.ops.mkldnn
-_aten: Any = torch.ops.aten
 _LSTM_MODE = 2
 _SHAPES_PER_LAYER = 32
 
 Ints = Sequence[int]
-PostOp = tuple[str, list[float], str]
+PostOp = tuple[str, tuple[float, ...], str]
 """An activation by oneDNN's name for it, with its scalars and its algorithm."""
-NO_POST_OP: PostOp = ("none", [], "")
+NO_POST_OP: PostOp = ("none", (), "")
+
+
+def is_x86() -> bool:
+    """On Arm the same operators go to other libraries, with other limits."""
+    return torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
 @cache
 def has_kernels(dtype: torch.dtype) -> bool:
-    # On Arm these operators go to another library, with other limits.
-    is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    if not (is_x86 and torch.backends.mkldnn.is_available()):
+    if not (is_x86() and torch.backends.mkldnn.is_available() and private.onednn()):
         return False
     if dtype == torch.bfloat16:
-        return bool(_ops._is_mkldnn_bf16_supported())
+        return bool(private.onednn().has_bfloat16())
     if dtype == torch.float16:
-        return bool(_ops._is_mkldnn_fp16_supported())
+        return bool(private.onednn().has_float16())
     return dtype == torch.float32
 
 
@@ -49,9 +52,12 @@ def supports(x: Tensor, weight: Tensor) -> bool:
     )
 
 
-def without_wrapper(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The C++ entry of an operator from `torch.ops`, which saves a Python call."""
-    return function._op if isinstance(function, torch._ops.OpOverload) else function
+@cache
+def keeps_nan(post_op: PostOp, dtype: torch.dtype) -> bool:
+    with unrecorded():
+        weight = torch.ones(16, 16, 1, 1, dtype=dtype, device="cpu")
+        geometry = Geometry((0, 0), (1, 1), (1, 1), 1)
+        return kernel_faults.keeps_nan(partial(convolve, weight, None, geometry, post_op), dtype)
 
 
 @dataclass(frozen=True)
@@ -79,7 +85,7 @@ class PackedWeights:
 
     def for_linear(self, weight: Tensor) -> Tensor:
         """The layout for many rows is as fast for few."""
-        return self._fetch((), lambda: _ops._reorder_linear_weight(weight.flatten(1), 64))
+        return self._fetch((), lambda: private.onednn().pack_linear(weight.flatten(1), 64))
 
     def for_convolution(
         self, weight: Callable[[], Tensor], geometry: Geometry, shape: Ints, is_exact: bool = True
@@ -90,8 +96,8 @@ class PackedWeights:
         def pack() -> Any:
             image = weight()
             if geometry.output_padding is None:
-                return _ops._reorder_convolution_weight(image, geometry.padding, *rest)
-            return _ops._reorder_convolution_transpose_weight(
+                return private.onednn().pack_convolution(image, geometry.padding, *rest)
+            return private.onednn().pack_transposed(
                 image, geometry.padding, geometry.output_padding, *rest
             )
 
@@ -105,7 +111,7 @@ class PackedWeights:
         def pack() -> list[Tensor]:
             w, r, *biases = weights()
             settings = (r.shape[1], False, True, False, list(shape))
-            return [*_ops._reorder_mkldnn_rnn_layer_weight(w, r, *settings), *biases]
+            return [*private.onednn().pack_lstm(w, r, *settings), *biases]
 
         return self._by_batch.fetch(shape[1], pack)
 
@@ -113,52 +119,50 @@ class PackedWeights:
         def packed_once() -> Tensor:
             with unrecorded():
                 packed = pack()
-                layout = _ops._get_mkldnn_serialized_md(packed).numpy().tobytes()
+                layout = private.onednn().layout_of(packed).numpy().tobytes()
             return self._by_layout.setdefault(layout, packed)
 
         return self._by_shape.fetch(key, packed_once)
 
 
-def linear(x: Tensor, packed: Tensor, bias: Tensor | None, post_op: PostOp) -> Tensor:
-    y: Tensor = _ops._linear_pointwise.default(x, packed, bias, *post_op)
+def linear(packed: Tensor, bias: Tensor | None, post_op: PostOp, x: Tensor) -> Tensor:
+    y: Tensor = private.onednn().linear(x, packed, bias, *post_op)
     return y
 
 
 def lstm(x: Tensor, weights: list[Tensor], h: Tensor, c: Tensor, backwards: bool) -> list[Tensor]:
     """One direction. Gives every step's hidden state, the last one, and the last cell state."""
     layer = (_LSTM_MODE, h.shape[1], 1, True, False, False, False)
-    return list(_aten.mkldnn_rnn_layer(x, *weights, h, c, backwards, [], *layer)[:3])
+    return list(private.onednn().lstm(x, *weights, h, c, backwards, [], *layer)[:3])
 
 
 def convolve(
-    x: Tensor, packed: Tensor, bias: Tensor | None, geometry: Geometry, post_op: PostOp
+    packed: Tensor, bias: Tensor | None, geometry: Geometry, post_op: PostOp, x: Tensor
 ) -> Tensor:
     """Takes and gives channels-last images."""
     rest = (geometry.stride, geometry.dilation, geometry.groups, *post_op)
     if geometry.output_padding is None:
-        y = _ops._convolution_pointwise.default(x, packed, bias, geometry.padding, *rest)
+        y = private.onednn().convolve(x, packed, bias, geometry.padding, *rest)
     else:
-        y = _ops._convolution_transpose_pointwise.default(
+        y = private.onednn().convolve_transposed(
             x, packed, bias, geometry.padding, geometry.output_padding, *rest
         )
     return cast(Tensor, y)
 
 
 def convolve_add(
-    x: Tensor,
     packed: Tensor,
     bias: Tensor | None,
     geometry: Geometry,
+    x: Tensor,
     other: Tensor,
-    *,
-    relu: bool,
     in_place: bool,
 ) -> Tensor:
     """`other` has the shape and the layout of the result, and with `in_place` becomes it."""
     rest = (packed, bias, geometry.padding, geometry.stride, geometry.dilation, geometry.groups)
-    post_ops: tuple[Any, ...] = ("add", None, "relu" if relu else None, [], None)
+    post_ops: tuple[Any, ...] = ("add", None, None, [], None)
     if in_place:
-        y = _ops._convolution_pointwise_.binary(other, x, *rest, *post_ops)
+        y = private.onednn().convolve_add_(other, x, *rest, *post_ops)
     else:
-        y = _ops._convolution_pointwise.binary(x, other, *rest, *post_ops)
+        y = private.onednn().convolve_add(x, other, *rest, *post_ops)
     return cast(Tensor, y)

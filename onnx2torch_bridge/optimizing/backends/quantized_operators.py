@@ -1,4 +1,4 @@
-"""All uses of torch's private operators for 8- and 4-bit numbers. Callers ask `supports` first.
+"""torch's operators for 8- and 4-bit numbers. Callers ask `supports` first.
 
 They take plain tensors. torch's quantized tensor types, which are deprecated, are not used.
 """
@@ -10,13 +10,10 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from ...ops.nn.kernel_faults import sums_bytes_exactly
 from ..replay.recording import unrecorded
-from . import onednn
+from . import onednn, private
 from .onednn import NO_POST_OP, Geometry, PostOp
-
-_ops: Any = torch.ops.onednn
-_aten: Any = torch.ops.aten
-_quantized: Any = torch.ops.quantized
 
 POST_OPS_OF_LINEAR = ("relu", "gelu")
 POST_OPS_OF_CONVOLUTION = ("relu", "hardtanh", "hardswish", "swish")
@@ -26,21 +23,20 @@ Scaling = tuple[float, int]
 UNSCALED: Scaling = (1.0, 0)
 
 
-def is_x86() -> bool:
-    return torch.backends.cpu.get_cpu_capability().startswith("AVX")
+def has_block_kernels() -> bool:
+    return onednn.is_x86() and private.blocks() is not None
 
 
 @cache
 def has_exact_int8() -> bool:
-    """Without VNNI, oneDNN adds pairs of products in 16 bits, where they saturate silently."""
-    if not (is_x86() and torch.backends.mkldnn.is_available()):
-        return False
+    def multiply(x: Tensor, weight: Tensor) -> Tensor:
+        ones = torch.ones(len(weight), dtype=torch.float32, device="cpu")
+        layer = (private.int8().pack_linear(weight, None), ones, ones.long() * 0, None)
+        return linear(x, UNSCALED, layer, None, NO_POST_OP)
+
     with unrecorded():
-        x = torch.full((32, 32), 255, dtype=torch.uint8, device="cpu")
-        weight = torch.full_like(x, 127, dtype=torch.int8)
-        ones = torch.ones(32, dtype=torch.float32, device="cpu")
-        layer = (_ops.qlinear_prepack(weight, None), ones, ones.long() * 0, None)
-        return bool((linear(x, UNSCALED, layer, None, NO_POST_OP) == 32 * 255 * 127).all())
+        is_there = onednn.has_kernels(torch.float32) and private.int8() is not None
+        return is_there and sums_bytes_exactly(multiply, torch.uint8)
 
 
 def supports(x: Tensor) -> bool:
@@ -48,9 +44,9 @@ def supports(x: Tensor) -> bool:
     return is_plain and has_exact_int8() and bool(torch.backends.mkldnn.enabled)
 
 
-class PackedLevels(onednn.PackedWeights):
+class PackedInt8Weights(onednn.PackedWeights):
     def for_int8_linear(self, weight: Tensor) -> Tensor:
-        return self._fetch((), lambda: _ops.qlinear_prepack(weight, [64, weight.shape[1]]))
+        return self._fetch((), lambda: private.int8().pack_linear(weight, [64, weight.shape[1]]))
 
     def for_int8_convolution(
         self, weight: Tensor, scales: Tensor, geometry: Geometry, shape: Sequence[int]
@@ -59,7 +55,10 @@ class PackedLevels(onednn.PackedWeights):
 
 
 def pack_convolution(weight: Tensor, scales: Tensor, at: Geometry, shape: Sequence[int]) -> Tensor:
-    return cast(Tensor, _ops.qconv_prepack(weight, scales, *UNSCALED, *_window(at), list(shape)))
+    return cast(
+        Tensor,
+        private.int8().pack_convolution(weight, scales, *UNSCALED, *_window(at), list(shape)),
+    )
 
 
 Int8Layer = tuple[Tensor, Tensor, Tensor, Tensor | None]
@@ -78,7 +77,7 @@ def linear(
     x: Tensor, scaling: Scaling, layer: Int8Layer, result: Scaling | None, post_op: PostOp
 ) -> Tensor:
     """`x` is contiguous uint8. So is the result, or float32 if it has no scaling."""
-    y: Tensor = _ops.qlinear_pointwise.default(x, *scaling, *layer, *_result(result), *post_op)
+    y: Tensor = private.int8().linear(x, *scaling, *layer, *_result(result), *post_op)
     return y
 
 
@@ -87,16 +86,16 @@ def convolve(
 ) -> Tensor:
     """Takes and gives channels-last images. A zero point for `x` would repack on each call."""
     rest = (*_window(geometry), *_result(result), *post_op)
-    return cast(Tensor, _ops.qconv_pointwise.default(x, *UNSCALED, *layer, *rest))
+    return cast(Tensor, private.int8().convolve(x, *UNSCALED, *layer, *rest))
 
 
 def convolve_add_(
     other: Tensor, factor: float, x: Tensor, layer: Int8Layer, at: Geometry
 ) -> Tensor:
-    """Writes the levels of other * factor + layer(x) over `other`. Both are channels-last."""
+    """Rounds other * factor + layer(x) into `other`. Both are channels-last."""
     packed, scales, zeros, bias = layer
     rest: tuple[Any, ...] = (*_window(at), *UNSCALED, None, factor, 0, "sum", None, None, [], None)
-    y = _ops.qconv2d_pointwise.binary(x, *UNSCALED, packed, scales, zeros, other, bias, *rest)
+    y = private.int8().convolve_add_(x, *UNSCALED, packed, scales, zeros, other, bias, *rest)
     return cast(Tensor, y)
 
 
@@ -104,7 +103,7 @@ def max_pool(
     x: Tensor, kernel: Sequence[int], strides: Sequence[int], padding: Sequence[int]
 ) -> Tensor:
     """Of a channels-last uint8 image."""
-    return cast(Tensor, _quantized.max_pool2d.default(x, kernel, strides, padding, (1, 1), False))
+    return cast(Tensor, private.int8().max_pool(x, kernel, strides, padding, (1, 1), False))
 
 
 INT4_BLOCK_SIZES = (32, 64, 128, 256)
@@ -113,7 +112,7 @@ INT4_ROW_MULTIPLE = 16
 
 def pack_int4(codes: Tensor) -> Tensor:
     """From a matrix of 0 to 15, a row for each output. The layout depends on the processor."""
-    return cast(Tensor, _aten._convert_weight_to_int4pack_for_cpu(codes.int(), 1))
+    return cast(Tensor, private.blocks().pack_int4(codes.int(), 1))
 
 
 def int4_linear(x: Tensor, packed: Tensor, block_size: int, table: Tensor) -> Tensor:
@@ -121,7 +120,7 @@ def int4_linear(x: Tensor, packed: Tensor, block_size: int, table: Tensor) -> Te
 
     `table` holds that pair for each block and output.
     """
-    return torch._weight_int4pack_mm_for_cpu(x, packed, block_size, table)
+    return cast(Tensor, private.blocks().int4_linear(x, packed, block_size, table))
 
 
 def pack_rows(codes: Tensor, bits: int, zero: int) -> Tensor:
@@ -136,8 +135,5 @@ def sum_rows(
     packed: Tensor, bits: int, rows: Tensor, starts: Tensor, factors: Tensor | None
 ) -> Tensor:
     """In float32, a sum of rows times their factors for each run of `rows`."""
-    if bits == 4:
-        add_up = _quantized.embedding_bag_4bit_rowwise_offsets.default
-    else:
-        add_up = _quantized.embedding_bag_byte_rowwise_offsets.default
+    add_up = private.blocks().sum_4bit_rows if bits == 4 else private.blocks().sum_8bit_rows
     return cast(Tensor, add_up(packed, rows, starts, False, 0, False, factors))

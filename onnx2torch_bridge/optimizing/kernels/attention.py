@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ...ops.attention.standard_attention import Attention
 from ..backends import onednn
-from ..graph import Kernel
 from ..replay.recording import is_for_compiler
+from .base import Kernel
 from .pointwise import spreads_over
 
 _MOST_SCORES = {torch.float32: 1 << 18, torch.bfloat16: 1 << 23}
@@ -25,6 +25,7 @@ class StagedAttention(Kernel):
     plain: Attention
     dtype: torch.dtype | None = None
     """The type of the result, if it is narrowed."""
+    fresh = True
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
         if self._pays(q, k, v, mask):
@@ -64,15 +65,10 @@ class StagedAttention(Kernel):
             bias = mask.clamp(min=lowest).to(q.dtype)
             bias = bias.masked_fill((mask == -torch.inf) & ~is_blind, -torch.inf)
         biases = bias.expand(*q.shape[:3], k.shape[2])
-        samples = [
-            torch.bmm(
-                torch.baddbmm(b, queries, keys, beta=int(mask is not None), alpha=scale).softmax(
-                    -1
-                ),
-                values,
-            ).transpose(0, 1)
-            for b, queries, keys, values in zip(biases, q, k.mT, v, strict=True)
-        ]
+        samples = []
+        for b, queries, keys, values in zip(biases, q, k.mT, v, strict=True):
+            scores = torch.baddbmm(b, queries, keys, beta=int(mask is not None), alpha=scale)
+            samples.append(torch.bmm(scores.softmax(-1), values).transpose(0, 1))
         # Heads next to each other in memory, as the layer that follows reads them.
         y = torch.stack(samples).transpose(1, 2)
-        return y if is_blind is None else torch.where(is_blind, 0, y)
+        return y if is_blind is None else y * ~is_blind  # NaN stays NaN.

@@ -1,8 +1,8 @@
 """MatMulNBits on weights that are packed once for torch's kernels, and keep their few bits."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -11,9 +11,9 @@ from ...ops.quantized.block_quantization import MatMulNBits
 from ...ops.tensor.bit_packing import split_bytes
 from ..backends import onednn
 from ..backends import quantized_operators as operators
-from ..graph import Kernel
 from ..replay.cache import BoundedCache
 from ..replay.recording import as_one_step, unrecorded
+from .base import Product, joined
 
 _WEIGHTS_IN_A_SLICE = 1 << 21
 _MOST_SUMMED_ROWS = 3
@@ -21,7 +21,7 @@ _MOST_SUMMED_ROWS = 3
 
 
 @dataclass(eq=False, kw_only=True)
-class BlockProduct(Kernel):
+class BlockProduct(Product):
     """Each tensor has a row for each output. The blocks are whole."""
 
     plain: MatMulNBits
@@ -30,7 +30,7 @@ class BlockProduct(Kernel):
     zero_points: Tensor | None
     bias: Tensor | None
     _packed: BoundedCache[Any] = field(init=False, default_factory=lambda: BoundedCache(1))
-    compiles_itself = True  # So that its segment is not compiled as a whole, which gains nothing.
+    blocks_compilation = True
 
     def __call__(self, x: Tensor) -> Tensor:
         shape, op = x.shape, self.plain
@@ -41,6 +41,16 @@ class BlockProduct(Kernel):
                 packed = self._packed.put((), self.pack())
         y = self.multiply(x.reshape(-1, op.K), packed).view(*shape[:-1], -1)
         return y if self.bias is None else y.add_(self.bias)
+
+    def sibling_key(self) -> Any:
+        op, zero_type = self.plain, getattr(self.zero_points, "dtype", None)
+        return op.K, op.bits, op.block_size, op.accuracy_level, zero_type, self.bias is None
+
+    def merged(self, siblings: list[Self]) -> tuple[Self, list[int]]:
+        widths = [each.plain.N for each in siblings]
+        plain = MatMulNBits(**{**self.plain.keywords(), "N": sum(widths)})
+        fields = joined(siblings, "data", "scales", "zero_points", "bias")
+        return replace(self, plain=plain, **fields), widths
 
     def pack(self) -> Any:
         raise NotImplementedError
@@ -108,4 +118,4 @@ def _decoded_product(
     weight.view(len(scales), -1, scales.shape[1]).mul_(scales.unsqueeze(1))
     if not onednn.supports(rows, weight):
         return rows @ weight
-    return onednn.linear(rows.contiguous(), weight.t(), None, onednn.NO_POST_OP)
+    return onednn.linear(weight.t(), None, onednn.NO_POST_OP, rows.contiguous())

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ...ops.attention.group_query_attention import GroupQueryAttention
-from ..graph import Kernel
 from ..replay.recording import is_for_compiler
+from .base import Kernel
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,7 @@ class AttendToCache(Kernel):
     plain: GroupQueryAttention
     table: tuple[int, int] | None
     """The positions and the pairs that the rotation covers, if there is one."""
+    fresh = True
 
     def __post_init__(self) -> None:
         op = self.plain
@@ -100,6 +101,7 @@ class RootMeanSquareNorm(Kernel):
 
     weight: Tensor
     epsilon: float
+    fresh = True
 
     def __post_init__(self) -> None:
         count = len(self.weight)

@@ -1,20 +1,26 @@
 """Linear layers and convolutions, with the addition and the activation that follow them."""
 
-from dataclasses import dataclass, field
-from math import prod
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from math import isfinite, prod
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ...ops.nn.kernel_faults import has_empty_windows, misreads_one_column
 from ..backends import onednn
-from ..graph import Kernel, channels_first
 from ..replay.recording import as_one_step, is_for_compiler, is_recording, may_compile, unrecorded
 from . import winograd
+from .base import Kernel, Product, channels_first, joined
 from .pointwise import Activation, may_overwrite, spreads_over
 
 _LEAST_PRODUCTS = 200_000
 """A call to oneDNN costs 10 us, in which torch's plain kernel does about this many."""
+_GROWTH_WORTH_A_CHECK = 2
+"""From here on, it is quicker to look for NaN in the input than to pass over the result."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -27,10 +33,39 @@ class Layer(Kernel):
     owns_residual: bool = False
     """Whether nothing else reads the residual afterwards."""
     packed: onednn.PackedWeights = field(init=False, default_factory=onednn.PackedWeights)
+    fresh = True
 
-    @property
-    def post_op(self) -> onednn.PostOp:
-        return self.activation.post_op if self.activation else onednn.NO_POST_OP
+    @cached_property
+    def is_finite(self) -> bool:
+        with unrecorded():
+            return all(
+                each is None or isfinite(each.sum(dtype=torch.float64))
+                for each in (self.weight, self.bias)
+            )
+
+    def fused(
+        self,
+        layer: Callable[[onednn.PostOp, Tensor], Tensor],
+        x: Tensor,
+        residual: Tensor | None,
+        growth: float,
+    ) -> Tensor:
+        """Runs the activation inside `layer`, unless a NaN would be lost there.
+
+        `growth` is the size of the result as a multiple of the input's.
+        """
+        if self.activation and residual is None:
+            if onednn.keeps_nan(self.activation.post_op, x.dtype):
+                return layer(self.activation.post_op, x)
+            if growth >= _GROWTH_WORTH_A_CHECK and self.is_finite and not is_for_compiler():
+                return as_one_step(partial(self._fused_if_finite, layer, self.activation), x)
+        return self.finish(layer(onednn.NO_POST_OP, x), residual)
+
+    @staticmethod
+    def _fused_if_finite(layer: Callable[..., Tensor], activation: Activation, x: Tensor) -> Tensor:
+        if isfinite(x.sum()):
+            return layer(activation.post_op, x)
+        return activation.apply(layer(onednn.NO_POST_OP, x), in_place=True)
 
     def finish(self, y: Tensor, residual: Tensor | None) -> Tensor:
         """The steps that no kernel has taken on. `y` is the layer's own result."""
@@ -49,16 +84,26 @@ class Layer(Kernel):
         fits = x.ndim > 1 and x.shape[-1] == weight.shape[1]
         if is_small or not fits or not onednn.supports(x, weight):
             return self.finish(F.linear(x, weight, self.bias), residual)
-        x, packed = x.contiguous(), self.packed.for_linear(weight)
-        if residual is None:
-            return onednn.linear(x, packed, self.bias, self.post_op)
-        return self.finish(onednn.linear(x, packed, self.bias, onednn.NO_POST_OP), residual)
+        layer = partial(onednn.linear, self.packed.for_linear(weight), self.bias)
+        return self.fused(layer, x.contiguous(), residual, weight.shape[0] / weight.shape[1])
 
 
 @dataclass(eq=False, kw_only=True)
-class Linear(Layer):
+class Linear(Layer, Product):
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         return self.multiply(x, self.weight, residual)
+
+    def sibling_key(self) -> Any:
+        return self.weight.dtype, self.weight.shape[1], self.activation
+
+    def merged(self, siblings: list[Self]) -> tuple[Self, list[int]]:
+        widths = [len(each.weight) for each in siblings]
+        if any(each.bias is not None for each in siblings):
+            siblings = [
+                replace(each, bias=each.weight.new_zeros(width)) if each.bias is None else each
+                for each, width in zip(siblings, widths, strict=True)
+            ]
+        return replace(self, **joined(siblings, "weight", "bias")), widths
 
 
 @dataclass(eq=False, kw_only=True)
@@ -88,7 +133,7 @@ class Convolution(Layer):
         self.suits_winograd = is_dense and not self.is_transposed and winograd.suits(self.weight)
         # Compiled as a whole, networks of heavy 1-D convolutions run slower than they do eagerly.
         is_heavy_signal = self.weight.ndim == 3 and self.weight.numel() >= 2**17
-        self.compiles_itself = self.suits_winograd or is_heavy_signal
+        self.blocks_compilation = self.suits_winograd or is_heavy_signal
         self._transformed = onednn.PackedWeights()
         # oneDNN takes a signal as an image of one row.
         lead = (1,) * (2 - len(self.kernel))
@@ -106,21 +151,38 @@ class Convolution(Layer):
             raise ValueError(f"the input has rank {x.ndim}, and the weight {self.weight.ndim}")
         shape = self.output_shape(x)
         fits = x.shape[1] == self.in_channels and min(shape) > 0
-        if x.ndim > 4 or not fits or self._is_odd(x, shape) or not onednn.supports(x, self.weight):
+        if (
+            x.ndim > 4
+            or not fits
+            or self._meets_a_fault(x, shape)
+            or not onednn.supports(x, self.weight)
+        ):
             return self.finish(self._plain(x), residual)
         is_alike = residual is None or (residual.shape, residual.dtype) == (shape, x.dtype)
         if self._is_tiny(shape):
             return self.finish(self._by_gathering(x), residual)
         if x.ndim == 3 and not self.is_pointwise and not is_recording():
-            y = self._fast(_lengthened(x), None, activate=residual is None)[..., : shape[2]]
+            y = self._fast(_lengthened(x), activate=residual is None)[..., : shape[2]]
             return y if residual is None else self.finish(y, residual)
-        if self.suits_winograd and may_compile() and is_alike and winograd.pays(shape):
+        if (
+            self.suits_winograd
+            and may_compile()
+            and is_alike
+            and winograd.pays(shape)
+            and self.is_finite
+        ):
             return self._by_winograd(x, residual)
+        if residual is None:
+            return self._fast(x, activate=True)
         # The compiler fuses additions itself, and cannot trace the fused operator. With groups,
         # that operator does not always work.
-        if not is_alike or (residual is not None and (is_for_compiler() or self.groups > 1)):
-            return self.finish(self._fast(x, None, activate=False), residual)
-        return self._fast(x, residual, activate=True)
+        if not is_alike or is_for_compiler() or self.groups > 1 or self.is_transposed:
+            return self.finish(self._fast(x, activate=False), residual)
+        image, in_place = channels_last_of(x), self.owns_residual and may_overwrite(residual)
+        y = onednn.convolve_add(
+            *self._packed_for(image), image, channels_last_of(residual), in_place
+        )
+        return self.finish(y if x.ndim == 4 else y.squeeze(2), None)
 
     def output_shape(self, x: Tensor) -> tuple[int, ...]:
         sizes = []
@@ -140,14 +202,18 @@ class Convolution(Layer):
         layer = (self.weight, self.bias, self.padding, self.activation, self._transformed)
         with unrecorded():
             kernel = winograd.Winograd(images[0].shape, *layer)
-        return as_one_step(kernel, *images).movedim(3, 1)
+        return as_one_step(partial(self._tiled_if_finite, kernel), *images).movedim(3, 1)
 
-    def _is_odd(self, x: Tensor, shape: tuple[int, ...]) -> bool:
-        """With channels last, oneDNN 3.12 crashes or gives wrong numbers for some of these."""
-        is_one_column = 1 in (x.shape[-1], shape[-1]) and self.stride[-1] > 1
-        windows = zip(self.kernel, self.dilation, self.padding, strict=True)
-        has_empty_windows = any(pad > (size - 1) * gap for size, gap, pad in windows)
-        return (is_one_column or has_empty_windows) and not self._is_tiny(shape)
+    def _tiled_if_finite(self, kernel: winograd.Winograd, *images: Tensor) -> Tensor:
+        """The transforms would spread a NaN over its tile, and make one of an infinity."""
+        if isfinite(images[0].sum()):
+            return kernel(*images)
+        return self(*(each.movedim(3, 1) for each in images)).movedim(1, 3).contiguous()
+
+    def _meets_a_fault(self, x: Tensor, shape: tuple[int, ...]) -> bool:
+        is_one_column = 1 in (x.shape[-1], shape[-1]) and misreads_one_column(self.stride)
+        is_faulty = is_one_column or has_empty_windows(self.kernel, self.dilation, self.padding)
+        return is_faulty and not self._is_tiny(shape)
 
     def _is_tiny(self, shape: tuple[int, ...]) -> bool:
         products = prod(shape) * prod(self.weight.shape[1:])
@@ -172,24 +238,20 @@ class Convolution(Layer):
             channels_first(x), self.weight, self.bias, *window, extra, self.groups
         )
 
-    def _fast(self, x: Tensor, residual: Tensor | None, activate: bool) -> Tensor:
-        if self.is_pointwise and residual is None and activate:
+    def _fast(self, x: Tensor, activate: bool) -> Tensor:
+        if self.is_pointwise and activate:
             return self.multiply(x.movedim(1, -1), self.weight.flatten(1), None).movedim(-1, 1)
         image = channels_last_of(x)
+        layer = partial(onednn.convolve, *self._packed_for(image))
+        growth = self.out_channels / self.in_channels / prod(self.stride)
+        y = self.fused(layer, image, None, growth) if activate else layer(onednn.NO_POST_OP, image)
+        return y if x.ndim == 4 else y.squeeze(2)
+
+    def _packed_for(self, image: Tensor) -> tuple[Tensor, Tensor | None, onednn.Geometry]:
         packed = self.packed.for_convolution(
             self._image_weight, self.geometry, image.shape, is_recording()
         )
-        layer = (image, packed, self.bias, self.geometry)
-        if residual is None or self.is_transposed:
-            is_whole = activate and residual is None
-            y = onednn.convolve(*layer, self.post_op if is_whole else onednn.NO_POST_OP)
-            y = y if x.ndim == 4 else y.squeeze(2)
-            return y if residual is None else self.finish(y, residual)
-        relu = self.post_op[0] == "relu"
-        in_place = self.owns_residual and may_overwrite(residual)
-        y = onednn.convolve_add(*layer, channels_last_of(residual), relu=relu, in_place=in_place)
-        y = y if x.ndim == 4 else y.squeeze(2)
-        return y if relu else self.finish(y, None)
+        return packed, self.bias, self.geometry
 
 
 def _lengthened(x: Tensor) -> Tensor:

@@ -1,25 +1,28 @@
 """Linear layers and convolutions whose weights and inputs are 8-bit."""
 
-from dataclasses import dataclass, field
-from functools import partial
-from operator import ge
-from typing import ClassVar
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
+from ...ops.nn.kernel_faults import has_empty_windows, misreads_one_column
 from ...ops.nn.windows import Window, along, pad_constant
 from ...ops.quantized import integer_products
 from ...ops.quantized.quantization import quantize_dynamically
 from ..backends import quantized_operators as operators
 from ..backends.onednn import NO_POST_OP, Geometry, PostOp
-from ..graph import Kernel
 from ..replay.recording import as_one_step
+from .base import Kernel, Product, joined
 from .float_layers import channels_last_of
 from .pointwise import Activation, may_overwrite
 from .quantized_values import ROUNDER, Grid, lowest_bytes
 
-_SHIFTS = (torch.arange(256, dtype=torch.float32, device="cpu") + ROUNDER).unbind()
+
+@cache
+def _shift(zero: int) -> Tensor:
+    return torch.tensor(ROUNDER + zero, dtype=torch.float32, device="cpu")
 
 
 @dataclass(eq=False, kw_only=True)
@@ -34,8 +37,11 @@ class Int8Layer(Kernel):
     is_doubled: bool
     """Whether each weight is held as two halves, since it needs 9 bits without its zero point."""
     activation: Activation | None = None
-    packed: operators.PackedLevels = field(init=False, default_factory=operators.PackedLevels)
-    compiles_itself = True  # So that its segment is not compiled as a whole, which gains nothing.
+    packed: operators.PackedInt8Weights = field(
+        init=False, default_factory=operators.PackedInt8Weights
+    )
+    fresh = True
+    blocks_compilation = True
 
     def __post_init__(self) -> None:
         self._zeros = torch.zeros_like(self.scales, dtype=torch.int64)
@@ -45,7 +51,7 @@ class Int8Layer(Kernel):
         """With channels last, and each of them twice if the weights are halves."""
         if not self.is_doubled:
             return x.contiguous()
-        pairs = x.flatten().to(torch.int16) * 257
+        pairs = x.flatten().to(torch.int16) * 0x0101  # The same byte in both halves.
         return pairs.view(torch.uint8).view(*x.shape[:-1], 2 * x.shape[-1])
 
     def _suits_linear(self, x: Tensor) -> bool:
@@ -61,7 +67,7 @@ class Int8Layer(Kernel):
 
 
 @dataclass(eq=False, kw_only=True)
-class DynamicLinear(Int8Layer):
+class DynamicLinear(Int8Layer, Product):
     """Quantises its input as DynamicQuantizeLinear does."""
 
     owns_input: bool = False
@@ -73,6 +79,13 @@ class DynamicLinear(Int8Layer):
             return as_one_step(step, x)  # A recording must not look inside.
         return self._plain(x)
 
+    def sibling_key(self) -> Any:
+        return self.weight.shape[1], self.is_doubled, self.activation
+
+    def merged(self, siblings: list[Self]) -> tuple[Self, list[int]]:
+        widths = [len(each.weight) for each in siblings]
+        return replace(self, **joined(siblings, "weight", "scales", "bias")), widths
+
     def _by_host_numbers(self, x: Tensor, in_place: bool) -> Tensor:
         """Python works out the scale and the zero point in the time of one call to torch."""
         low, high = min(x.amin().item(), 0.0), max(x.amax().item(), 0.0)
@@ -81,20 +94,20 @@ class DynamicLinear(Int8Layer):
             return self._plain(x)
         zero = round(-low / scale)
         # The zero point is added before rounding, which changes only how ties break.
-        steps = torch.add(_SHIFTS[zero], x, alpha=1 / scale, out=x if in_place else None)
+        steps = torch.add(_shift(zero), x, alpha=1 / scale, out=x if in_place else None)
         if abs(zero + low / scale) > 0.499:
             steps.clamp_(ROUNDER, ROUNDER + 255)
         return self._linear(lowest_bytes(steps), (scale, zero), None)
 
     def _plain(self, x: Tensor) -> Tensor:
-        levels, scale, zero = quantize_dynamically(x)
-        sums = integer_products.matmul(self._taken(levels), zero, self.weight.t(), None)
+        quantized, scale, zero = quantize_dynamically(x)
+        sums = integer_products.matmul(self._taken(quantized), zero, self.weight.t(), None)
         return self._activated(torch.addcmul(self.bias, sums, scale * self.scales)).to(x.dtype)
 
 
 @dataclass(eq=False, kw_only=True)
 class StaticLayer(Int8Layer):
-    """Takes levels. The scales and the bias account for their scale and their zero point."""
+    """Takes quantised values, whose scale and zero point are part of `scales` and `bias`."""
 
     result: Grid | None = None
     """None for floats."""
@@ -102,7 +115,7 @@ class StaticLayer(Int8Layer):
     def _finished(self, sums: Tensor, trailing: int) -> Tensor:
         bias, scales = (along(each, 0, trailing + 1) for each in (self.bias, self.scales))
         y = self._activated(torch.addcmul(bias, sums, scales))
-        return y if self.result is None else self.result.levels(y)
+        return y if self.result is None else self.result.quantize(y)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -132,16 +145,18 @@ class Int8Convolution(StaticLayer):
             x = self._taken(x.movedim(1, -1)).movedim(-1, 1)
         fits = x.shape[1] == self.weight.shape[1] * self.groups
         counts = window.output_sizes(sizes)
-        # oneDNN gives wrong sums for one column of strided windows over groups of one channel.
-        is_risky = counts[-1] == self.weight.shape[1] == 1 and window.strides[-1] > 1
+        is_risky = counts[-1] == self.weight.shape[1] == 1 and misreads_one_column(window.strides)
         if is_risky or not (fits and min(counts) > 0 and operators.supports(x)):
             bare = Window(window.kernel, window.strides, window.dilations)
             padded = window.pad(x, self.zero).contiguous()
             sums = integer_products.convolve(padded, None, self.weight, None, bare, self.groups)
             return self._finished(sums, window.rank)
         padding = window.even_padding
-        # oneDNN pads with 0, and can crash on a window that holds nothing else.
-        if padding is None or (self.zero and any(padding)) or any(map(ge, padding, window.kernel)):
+        if (
+            padding is None
+            or (self.zero and any(padding))  # oneDNN pads with 0.
+            or has_empty_windows(window.kernel, (1,) * window.rank, padding)
+        ):
             margins = [*window.margins(sizes), (0, 0)]
             x = pad_constant(x.movedim(1, -1), margins, self.zero).movedim(-1, 1)
             padding = (0,) * window.rank

@@ -2,17 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from ..backends.onednn import PostOp
-from ..graph import Kernel
 from ..replay.recording import is_for_compiler, is_known_ahead
-
-_nn: Any = torch._C._nn
+from .base import Kernel
 
 # By oneDNN's names: the function, and the one that works in place.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
@@ -20,10 +18,10 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
     "sigmoid": (torch.sigmoid, torch.sigmoid_),
     "tanh": (torch.tanh, torch.tanh_),
     "hardtanh": (torch.clamp, torch.clamp_),
-    "leaky_relu": (_nn.leaky_relu, F.leaky_relu_),
-    "hardswish": (_nn.hardswish, _nn.hardswish_),
-    "hardsigmoid": (_nn.hardsigmoid, _nn.hardsigmoid_),
-    "swish": (_nn.silu, _nn.silu_),
+    "leaky_relu": (F.leaky_relu, F.leaky_relu_),
+    "hardswish": (F.hardswish, partial(F.hardswish, inplace=True)),
+    "hardsigmoid": (F.hardsigmoid, partial(F.hardsigmoid, inplace=True)),
+    "swish": (F.silu, partial(F.silu, inplace=True)),
     "gelu": (F.gelu, F.gelu),
 }
 
@@ -39,6 +37,7 @@ class Activation(Kernel):
     scalars: tuple[float, ...] = ()
     approximate: str = ""
     in_place: bool = False
+    elementwise = fresh = True
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.apply(x, self.in_place)
@@ -51,7 +50,7 @@ class Activation(Kernel):
 
     @property
     def post_op(self) -> PostOp:
-        return self.name, list(self.scalars), self.approximate
+        return self.name, self.scalars, self.approximate
 
 
 @dataclass(frozen=True)
@@ -60,13 +59,12 @@ class Overwriting(Kernel):
 
     plain: Callable[[Tensor, Tensor], Tensor]
     method: str
+    elementwise = fresh = True
 
     def __call__(self, a: Tensor, b: Tensor) -> Tensor:
         is_alike = a.dtype == b.dtype and a.is_floating_point() and a.device == b.device
         if not (is_alike and spreads_over(b.shape, a.shape) and may_overwrite(a)):
             return self.plain(a, b)
-        if self.method in ("add_", "sub_") and is_known_ahead(b) and b.is_cpu and not b.any():
-            return a
         result: Tensor = getattr(a, self.method)(b)
         return result
 

@@ -1,4 +1,4 @@
-"""Steps on activations that are held as uint8 levels, with one scale and one zero point."""
+"""Steps on activations that are held as uint8, with one scale and one zero point."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,10 +9,10 @@ from torch import Tensor
 from ...ops.nn.pooling import MaxPool
 from ..backends import quantized_operators as operators
 from ..backends.onednn import Geometry
-from ..graph import Kernel
 from ..replay.cache import BoundedCache
 from ..replay.recording import unrecorded
 from ..replay.segment import SHAPES
+from .base import Kernel
 from .float_layers import channels_last_of
 
 ROUNDER = 1.5 * 2**23
@@ -27,41 +27,50 @@ def lowest_bytes(rounded: Tensor) -> Tensor:
 
 
 class Grid(NamedTuple):
-    """A level stands for (level - zero) * scale."""
+    """A quantised value q stands for (q - zero) * scale."""
 
     scale: float
     zero: int
 
-    def levels(self, x: Tensor) -> Tensor:
+    def quantize(self, x: Tensor) -> Tensor:
         return self.rounded(x.float() / self.scale)
 
     def rounded(self, steps: Tensor) -> Tensor:
         """Writes over `steps`, which are values divided by the scale."""
-        levels = lowest_bytes(steps.clamp_(-self.zero, 255 - self.zero).add_(ROUNDER))
-        return levels.add_(self.zero) if self.zero else levels
+        quantized = lowest_bytes(steps.clamp_(-self.zero, 255 - self.zero).add_(ROUNDER))
+        return quantized.add_(self.zero) if self.zero else quantized
 
-    def values(self, levels: Tensor) -> Tensor:
-        return (levels.float() - self.zero if self.zero else levels.float()) * self.scale
+    def dequantize(self, quantized: Tensor) -> Tensor:
+        return (quantized.float() - self.zero if self.zero else quantized.float()) * self.scale
+
+
+class Pointwise(Kernel):
+    elementwise = fresh = True
 
 
 @dataclass(frozen=True)
-class Quantize(Kernel):
+class Quantize(Pointwise):
+    grid: Grid
+    nan: int = 0
+    """What the plain operator makes of NaN, which has no quantised value."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        steps = x.float() / self.grid.scale
+        if self.nan != self.grid.zero:
+            steps.nan_to_num_(self.nan - self.grid.zero)
+        return self.grid.rounded(steps)
+
+
+@dataclass(frozen=True)
+class Dequantize(Pointwise):
     grid: Grid
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.grid.levels(x)
+        return self.grid.dequantize(x)
 
 
 @dataclass(frozen=True)
-class Dequantize(Kernel):
-    grid: Grid
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.grid.values(x)
-
-
-@dataclass(frozen=True)
-class SwapSignedness(Kernel):
+class SwapSignedness(Pointwise):
     """int8 as uint8 that is 128 greater, or the reverse."""
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -71,7 +80,7 @@ class SwapSignedness(Kernel):
 
 
 @dataclass(frozen=True)
-class ClampLevels(Kernel):
+class QuantizedClamp(Pointwise):
     low: int
     high: int
 
@@ -80,7 +89,7 @@ class ClampLevels(Kernel):
 
 
 @dataclass(frozen=True)
-class Requantize(Kernel):
+class Requantize(Pointwise):
     source: Grid
     result: Grid
 
@@ -91,8 +100,8 @@ class Requantize(Kernel):
 
 
 @dataclass(eq=False)
-class AddLevels(Kernel):
-    """torch's own operator for this, onednn::qadd, misreads levels over 127 on AVX-512."""
+class QuantizedAdd(Pointwise):
+    """torch's own operator for this, onednn::qadd, misreads values over 127 on AVX-512."""
 
     first: Grid
     second: Grid
@@ -127,15 +136,17 @@ class AddLevels(Kernel):
 
 
 @dataclass(frozen=True)
-class MaxPoolLevels(Kernel):
+class QuantizedMaxPool(Kernel):
     """For a pool over two axes with padding that torch takes, and no dilation or `ceil_mode`."""
 
     plain: MaxPool
+    fresh = True
 
     def __call__(self, x: Tensor) -> Tensor:
         pool, window = self.plain, self.plain.window
-        fits = x.ndim == 4 and x.dtype == torch.uint8 and pool.torch_padding
-        if not (fits and operators.supports(x) and min(window.output_sizes(x.shape[2:])) > 0):
-            return pool.forward(x)  # type: ignore[return-value]
         padding = pool.torch_padding or ()
+        sizes = zip(x.shape[2:], padding, window.kernel, strict=False)
+        fits = x.ndim == 4 and all(size + 2 * pad >= kernel for size, pad, kernel in sizes)
+        if not (fits and x.dtype == torch.uint8 and operators.supports(x)):
+            return pool.forward(x)  # type: ignore[return-value]
         return operators.max_pool(channels_last_of(x), window.kernel, window.strides, padding)

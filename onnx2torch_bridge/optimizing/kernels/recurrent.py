@@ -10,8 +10,8 @@ from torch import Tensor
 from ...ops.base import first
 from ...ops.nn.recurrent import LSTM
 from ..backends import onednn
-from ..graph import Kernel
 from ..replay.recording import as_one_step
+from .base import Kernel
 
 _FEWEST_STEPS = 4
 
@@ -25,7 +25,6 @@ class PackedLSTM(Kernel):
     dtype: torch.dtype = torch.float32
     """The type that it computes in."""
     _packed: list[onednn.PackedWeights] = field(init=False)
-    fresh = False
 
     def __post_init__(self) -> None:
         self._packed = [onednn.PackedWeights() for _ in self.weights[0]]

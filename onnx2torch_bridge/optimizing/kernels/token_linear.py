@@ -28,7 +28,7 @@ class TokenLinear(Layer):
     """
 
     outputs: int
-    compiles_itself = True  # So that its segment is not compiled as a whole, which gains nothing.
+    blocks_compilation = True
 
     def __post_init__(self) -> None:
         panels, depth, width = self.weight.shape
@@ -50,7 +50,7 @@ class TokenLinear(Layer):
             return F.linear(x, self._matrix(), self.bias)
         with unrecorded():
             packed = self._for_rows.fetch((), lambda: self.packed.for_linear(self._matrix()))
-        return onednn.linear(x.contiguous(), packed, self.bias, onednn.NO_POST_OP)
+        return onednn.linear(packed, self.bias, onednn.NO_POST_OP, x.contiguous())
 
     def _matrix(self) -> Tensor:
         return self.weight.mT.flatten(0, 1)[: self.outputs]

@@ -6,7 +6,7 @@ with them compiled. Tensors here are (batch, height, width, channels).
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from math import ceil, gcd
 from typing import Any
 
@@ -92,14 +92,10 @@ class Winograd:
             args: tuple[Tensor, ...] = (x[some], sources, is_inside)
             self._into = self._into or _compiled(_into_tiles, self._margins, args)
             (tiles,) = self._into(*args)
-            products = onednn.convolve(
-                tiles.view(self._tiles).movedim(3, 1),
-                self._matrices,
-                None,
-                _PRODUCTS,
-                onednn.NO_POST_OP,
-            )
+            image = tiles.view(self._tiles).movedim(3, 1)
+            products = onednn.convolve(self._matrices, None, _PRODUCTS, onednn.NO_POST_OP, image)
             args = (
+                _factors(),
                 products.movedim(1, 3).view(*tiles.shape[:3], -1),
                 self._bias,
                 *(t[some, lines] for t in (y, *residual)),
@@ -114,7 +110,7 @@ def _even_share(total: int, most: int) -> int:
 
 
 def _covering(total: int, size: int) -> list[slice]:
-    """Stretches of one size, so that they share their code. The last may overlap another."""
+    """Slices of one size, so that they share their code. The last may overlap another."""
     starts = (min(start, total - size) for start in range(0, total, size))
     return [slice(start, start + size) for start in starts]
 
@@ -142,11 +138,16 @@ def _into_tiles(
 
 
 def _out_of_tiles(
-    activation: Activation | None, products: Tensor, bias: Tensor, y: Tensor, *residual: Tensor
+    activation: Activation | None,
+    factors: Tensor,
+    products: Tensor,
+    bias: Tensor,
+    y: Tensor,
+    *residual: Tensor,
 ) -> tuple[()]:
     rows = torch.stack(_out_of_tile(products.unflatten(3, (_SPAN, _SPAN, -1)).unbind(3)), 2)
     # As one sum, the second pass goes straight into `y`.
-    tiles = reduce(torch.add, [rows[..., i, None, :] * _FACTORS[i] for i in range(_SPAN)])
+    tiles = reduce(torch.add, [rows[..., i, None, :] * factors[i] for i in range(_SPAN)])
     image = tiles.flatten(3, 4).flatten(1, 2)
     total = sum(residual, image[:, : y.shape[1], : y.shape[2]] + bias)
     y.copy_(activation.apply(total, in_place=False) if activation else total)
@@ -181,6 +182,8 @@ def _transformed(weight: Tensor) -> Tensor:
     return matrices.float().reshape(-1, weight.shape[1], 1, 1)
 
 
-_FACTORS = torch.stack(
-    _out_of_tile(torch.eye(_SPAN, dtype=torch.float32, device="cpu").unbind()), 1
-).unsqueeze(2)
+@cache
+def _factors() -> Tensor:
+    """What each product adds to each place of a tile."""
+    units = torch.eye(_SPAN, dtype=torch.float32, device="cpu").unbind()
+    return torch.stack(_out_of_tile(units), 1).unsqueeze(2)

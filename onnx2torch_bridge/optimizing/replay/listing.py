@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import fx, nn
 
-from ...errors import NodeError
+from ...errors import blame_node
 from ...module.origin import ORIGIN, Origin
 
 _ORIGINS = "__origins__"
@@ -20,7 +20,7 @@ class Ref:
 
 
 @dataclass(slots=True)
-class Step:
+class Instruction:
     result: Any
     """A Ref, a tuple of results to unpack into, or None."""
     function: Callable[..., Any]
@@ -64,7 +64,7 @@ def name_of(function: Callable[..., Any]) -> str:
 @dataclass
 class Listing:
     inputs: Sequence[Ref]
-    steps: list[Step]
+    steps: list[Instruction]
     output: Any
 
     def function(self) -> Callable[..., Any]:
@@ -116,17 +116,17 @@ def listing_of(nodes: Sequence[Any]) -> tuple[Listing, list[fx.Node], list[fx.No
     inputs = list(dict.fromkeys(taken))
     outputs = [node for node in nodes if not inside.issuperset(node.users)]
     numbers = {node: Ref(number) for number, node in enumerate([*inputs, *nodes])}
-    steps = [step_of(node, numbers) for node in nodes]
+    steps = [instruction_of(node, numbers) for node in nodes]
     listing = Listing(linked(inputs, numbers), steps, linked(tuple(outputs), numbers))
     return listing, inputs, outputs
 
 
-def step_of(node: Any, numbers: dict[fx.Node, Ref]) -> Step:
+def instruction_of(node: Any, numbers: dict[fx.Node, Ref]) -> Instruction:
     args, kwargs = linked((node.args, node.kwargs), numbers)
-    return Step(numbers[node], node.target, args, kwargs, node.meta.get(ORIGIN))
+    return Instruction(numbers[node], node.target, args, kwargs, node.meta.get(ORIGIN))
 
 
-def linked(value: Any, numbers: dict[fx.Node, Ref]) -> Any:
+def linked(value: Any, numbers: dict[fx.Node, Any]) -> Any:
     return mapped(lambda arg: numbers[arg] if isinstance(arg, fx.Node) else arg, value)
 
 
@@ -142,5 +142,4 @@ def blame(error: Exception) -> None:
     while trace is not None:
         origin = trace.tb_frame.f_globals.get(_ORIGINS, {}).get(trace.tb_lineno) or origin
         trace = trace.tb_next
-    if origin is not None and type(error).__module__ == "builtins":
-        raise NodeError(f"Running {origin} failed: {error}") from error
+    blame_node(error, origin)

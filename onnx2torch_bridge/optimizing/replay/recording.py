@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .listing import Listing, Ref, Step, leaves, mapped, name_of, refs
+from .listing import Instruction, Listing, Ref, leaves, mapped, name_of, refs
 
 Result = TypeVar("Result")
 
@@ -79,12 +79,12 @@ def unrecorded() -> Iterator[None]:
     """For work on constants alone."""
     recorder, current.recorder = current.recorder, None
     if recorder is not None:
-        torch.overrides._pop_mode()
+        recorder.__exit__(None, None, None)  # type: ignore[no-untyped-call]
     try:
         yield
     finally:
         if recorder is not None:
-            torch.overrides._push_mode(recorder)
+            recorder.__enter__()  # type: ignore[no-untyped-call]
         current.recorder = recorder
 
 
@@ -119,7 +119,7 @@ class Recorder(TorchFunctionMode):
     def __init__(self, compiling: Compiling) -> None:
         super().__init__()
         self.compiling = compiling
-        self._steps: list[Step] = []
+        self._steps: list[Instruction] = []
         self._writes: set[int] = set()
         self._values: dict[int, tuple[weakref.ref[Tensor], Ref]] = {}
         self._owners: dict[Ref, Ref | None] = {}
@@ -158,14 +158,14 @@ class Recorder(TorchFunctionMode):
         made = [leaf for leaf in leaves(result) if isinstance(leaf, Tensor)]
         if not self._is_valid or (not made and name in _ASK_FOR_NO_VALUES):
             return
-        step = Step(None, func, mapped(self.find, args), mapped(self.find, kwargs))
+        step = Instruction(None, func, mapped(self.find, args), mapped(self.find, kwargs))
         written = _written_by(name, args, kwargs)
         if written is not None:
             self._is_valid = type(self.find(written)) is Ref
             self._writes.add(len(self._steps))
             self._written.add(self._owner(written))
         elif not step.reads:
-            size = sum(each.nbytes for each in made if not each._is_view())
+            size = sum(each.nbytes for each in made if not _shares(each, args))
             if size <= self._budget:
                 self._budget -= size
                 return
@@ -203,7 +203,7 @@ class Recorder(TorchFunctionMode):
                 return value
             if (source := self.find(value)) is not value and _memory(value) not in constants:
                 return value
-            self._steps.append(Step(self.add(copy := value.clone()), torch.clone, (source,)))
+            self._steps.append(Instruction(self.add(copy := value.clone()), torch.clone, (source,)))
             return copy
 
         results = mapped(released, results)

@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
+from ...errors import RUN_FAILURES
 from ..backends import cuda_graphs as cuda
-from ..backends import onednn
+from ..backends import private
 from ..backends.inductor import compile_steps
 from ..options import Options
 from .cache import BoundedCache
@@ -45,7 +46,7 @@ class Segment:
             return self._without_shortcut(key, args)
         try:
             return shortcut(*args)
-        except (RuntimeError, IndexError):
+        except RUN_FAILURES:
             self._general(*args)  # It fails too, and knows which ONNX node it was in.
             raise
 
@@ -65,9 +66,8 @@ class Segment:
                 compile_steps(listing)
             shortcut = _direct(listing)
             if compiling is Compiling.WHOLE:
-                shortcut(
-                    *copy.deepcopy(mapped(_detached, args))
-                )  # This call pays for the compiling, and no later one.
+                # This call pays for the compiling, and no later one.
+                shortcut(*copy.deepcopy(mapped(_detached, args)))
             if cuda.suits(args):
                 shortcut = cuda.CudaGraph(shortcut, args)
         self.shortcuts.put(key, shortcut)
@@ -76,9 +76,11 @@ class Segment:
     def _compiling(self) -> Compiling:
         if not self.options.compile or len(self.shortcuts) >= COMPILED_SHAPES:
             return Compiling.NOTHING
+        if private.compiler() is None:
+            return Compiling.NOTHING
         steps = self.listing.steps
-        has_own_code = any(getattr(step.function, "compiles_itself", False) for step in steps)
-        return Compiling.KERNELS if has_own_code else Compiling.WHOLE
+        is_blocked = any(getattr(step.function, "blocks_compilation", False) for step in steps)
+        return Compiling.KERNELS if is_blocked else Compiling.WHOLE
 
 
 def _detached(value: Any) -> Any:
@@ -87,7 +89,7 @@ def _detached(value: Any) -> Any:
 
 def _direct(listing: Listing) -> Callable[..., Any]:
     for step in listing.steps:
-        step.function = onednn.without_wrapper(step.function)
+        step.function = private.without_wrapper(step.function)
     return listing.function()
 
 

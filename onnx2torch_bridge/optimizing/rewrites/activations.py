@@ -1,16 +1,15 @@
-"""Activations, spelled out or not, as the one kernel that a layer can take in."""
+"""Activations, decomposed or not, as the one kernel that a layer can take in."""
 
 from math import isclose
 from typing import Any
 
-from torch import Tensor, fx, nn
+from torch import fx
 
-from ...ops.math.elementwise import Add, Clip, Div, Mul, Sub
+from ...ops.math.elementwise import Add, Clip, Div, Mul
 from ...ops.nn import activations as ops
-from ..graph import STRETCH, become, calls, nodes_calling
-from ..kernels.float_layers import Convolution, Layer, Linear
+from ..graph import Region, become, calls, nodes_calling
 from ..kernels.pointwise import Activation
-from ..options import Options
+from ..value_types import is_scalar_for
 
 _PLAIN = {
     ops.Relu: Activation("relu"),
@@ -21,17 +20,14 @@ _PLAIN = {
 }
 _RELU6 = Activation("hardtanh", (0.0, 6.0))
 _GATES = {Activation("sigmoid"): "swish", Activation("hardsigmoid"): "hardswish"}
-_DEEPEST_SEARCH = 8
 
 
-def recognise_activations(graph: fx.Graph, options: Options) -> None:
-    for node in graph.nodes:
+def recognise_activations(region: Region) -> None:
+    for node in region.nodes:
         if activation := _activation_of(node):
             become(node, activation, node.args[0])
-    for node in nodes_calling(graph, Mul, Div):
-        found = _sixth(node) or _gated(node)
-        # Foreign code in between might have written to the input.
-        if found and all(u.meta[STRETCH] == node.meta[STRETCH] for u in found[1].users):
+    for node in nodes_calling(region, Mul, Div):
+        if found := _sixth(node) or _gated(node):
             become(node, Activation(found[0]), found[1])
 
 
@@ -97,23 +93,3 @@ def _is_number(value: Any, number: float, partner: Any) -> bool:
         and is_scalar_for(value, partner)
         and isclose(value.item(), number, rel_tol=1e-6)
     )
-
-
-def is_scalar_for(value: Any, partner: Any) -> bool:
-    """Whether it is one constant float, which broadcasting with the partner adds no axis for."""
-    is_float = isinstance(value, Tensor) and value.is_floating_point() and not value.is_meta
-    return is_float and value.numel() == 1 and value.ndim <= least_rank(partner)
-
-
-def least_rank(value: Any, depth: int = _DEEPEST_SEARCH) -> int:
-    """A rank that the value is sure to reach, whatever the file or the user's edits say."""
-    if isinstance(value, Tensor):
-        return value.ndim
-    if calls(value, Convolution, Linear):
-        layer: Layer = value.target
-        return layer.weight.ndim if calls(value, Convolution) else 1
-    if calls(value, nn.BatchNorm2d):
-        return 4
-    if depth and calls(value, Add, Sub, Mul, Div, Activation):
-        return max(least_rank(arg, depth - 1) for arg in value.args)
-    return 0

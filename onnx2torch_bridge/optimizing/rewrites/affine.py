@@ -1,32 +1,48 @@
 """Folds BatchNorm, and scales and shifts by constants, into the layer before or after them."""
 
 from dataclasses import replace as changed
+from math import isfinite
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
 from ...ops.math.elementwise import Add, Div, Mul, Sub
-from ..graph import become, calls, nodes_calling, only_user, other_operand, replace
+from ..graph import Region, become, calls, nodes_calling, only_user, other_operand, replace
 from ..kernels.float_layers import Convolution, Linear
-from ..options import Options
-from .activations import least_rank
+from ..kernels.pointwise import Activation
+from ..value_types import is_scalar_for, type_of
 
 Affine = tuple[Tensor, Tensor]
 """A scale and a shift in float64, with one element or one for each channel."""
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _ARITHMETIC = (Add, Sub, Mul, Div)
+_WIDEST_SCALE = 2.0**24
+"""Weights that were scaled further might have left the range in which they keep their digits."""
+_LARGEST_SHIFT = 1024
+"""As a multiple of the rest of the layer's result."""
 
 
-def fold_affine_steps(graph: fx.Graph, options: Options) -> None:
-    for node in nodes_calling(graph, Convolution, Linear):
+def fold_affine_steps(region: Region) -> None:
+    for node in nodes_calling(region, Convolution, Linear):
         # In half precision the folded weights would round, and might overflow.
         if node.target.weight.dtype in (torch.float32, torch.float64):
             while _fold_following(node):
                 pass
             while _fold_preceding(node):
                 pass
+
+
+def may_shift(bias: Tensor, shift: Tensor, gain: float) -> bool:
+    """Whether adding `shift` to a layer's bias gives what adding it to the result does.
+
+    A shift that dwarfs the result rounds it, which (x + 12582912) - 12582912 does on purpose.
+    `gain` is about the size of the result without its bias.
+    """
+    size = shift.abs().max()
+    cancels = (bias + shift).abs().max() * _LARGEST_SHIFT < size
+    return bool(size <= _LARGEST_SHIFT * max(gain, bias.abs().max().item()) and not cancels)
 
 
 def _fold_following(node: Any) -> bool:
@@ -37,13 +53,15 @@ def _fold_following(node: Any) -> bool:
     if (found := _affine(user, node, node, channels)) is None:
         return False
     scale, shift = found
+    if scale.abs().max() > _WIDEST_SCALE:
+        return False
     if is_transposed:
         by_group = scale.expand(channels).reshape(layer.groups, -1)
         factors = by_group.repeat_interleave(len(weight) // layer.groups, 0)
     else:
         factors = scale[:, None]
-    bias = shift.expand(channels) if layer.bias is None else layer.bias * scale + shift
-    if not _set_weights(node, _scaled(weight, factors), bias):
+    bias = scale.new_zeros(channels) if layer.bias is None else layer.bias * scale
+    if not _set_weights(node, _scaled(weight, factors), bias, shift):
         return False
     replace(user, node)
     return True
@@ -58,22 +76,26 @@ def _fold_preceding(node: Any) -> bool:
         return False
     found = _affine(source, x, node, layer.in_channels)
     # The constant must not be what gives the input its rank or its channels.
-    if found is None or other_operand(source, x).numel() > 1:
-        return False
-    if other_operand(source, x).ndim > least_rank(x):
+    if found is None or not is_scalar_for(other_operand(source, x), x):
         return False
     scale, shift = found
-    weight, bias = layer.weight, layer.bias
-    if shift.any():
-        # Padding is not shifted. A large shift would cancel, and cost digits.
-        if any(layer.padding) or shift.abs().max() > 16:
-            return False
-        gain = weight.flatten(1).sum(1, dtype=torch.float64) * shift
-        bias = gain if bias is None else gain + bias
-    if not _set_weights(node, _scaled(weight, scale[:, None]), bias):
+    # Padding is not shifted, and a shift that cancels inside the layer costs digits.
+    if shift.any() and (any(layer.padding) or shift.abs() > 16 or not _is_rounded_sum(x)):
+        return False
+    bias = scale.new_zeros(layer.out_channels) if layer.bias is None else layer.bias
+    shift = layer.weight.flatten(1).sum(1, dtype=torch.float64) * shift
+    weight = _scaled(layer.weight, scale[:, None])
+    if scale.abs() < 1 / _WIDEST_SCALE or not _set_weights(node, weight, bias, shift):
         return False
     become(node, node.target, x)
     return True
+
+
+def _is_rounded_sum(value: Any) -> bool:
+    """If so, it has already lost the digits that a model's input may still have."""
+    while calls(value, Activation, *_ARITHMETIC) and len(value.all_input_nodes) == 1:
+        (value,) = value.all_input_nodes
+    return calls(value, Convolution)
 
 
 def _scaled(weight: Tensor, factors: Tensor) -> Tensor:
@@ -83,18 +105,20 @@ def _scaled(weight: Tensor, factors: Tensor) -> Tensor:
     return weight * factors.to(weight.dtype).reshape(*factors.shape, *(1,) * (weight.ndim - 2))
 
 
-def _set_weights(node: Any, weight: Tensor, bias: Tensor | None) -> bool:
-    bias = None if bias is None else bias.to(weight.dtype).contiguous()
-    if not all(each is None or each.sum().isfinite() for each in (weight, bias)):
+def _set_weights(node: Any, weight: Tensor, bias: Tensor, shift: Tensor) -> bool:
+    gain = torch.linalg.vector_norm(weight).item() / len(bias) ** 0.5
+    total = (bias + shift).to(weight.dtype)
+    if not (isfinite(gain) and total.isfinite().all() and may_shift(bias, shift, gain)):
         return False
-    node.target = changed(node.target, weight=weight, bias=bias)
+    node.target = changed(node.target, weight=weight, bias=total if total.any() else None)
     return True
 
 
 def _affine(step: Any, x: fx.Node, layer: Any, channels: int) -> Affine | None:
     """What `step` does to `x`, if that is a scale and a shift along the channels of `layer`."""
     weight = layer.target.weight
-    if not (weight.is_cpu or weight.is_cuda):  # Other devices may lack float64, or data.
+    # Other devices may lack float64, or data.
+    if not (weight.is_cpu or weight.is_cuda) or not weight.numel():
         return None
     is_convolution = calls(layer, Convolution)
     if calls(step, *_BATCH_NORMS):
@@ -107,7 +131,8 @@ def _affine(step: Any, x: fx.Node, layer: Any, channels: int) -> Affine | None:
         return None
     trailing = weight.ndim - 2 if is_convolution else 0
     is_by_channel = constant.ndim > trailing and constant.shape[-1 - trailing] == channels
-    if constant.ndim > least_rank(layer) or constant.numel() != (channels if is_by_channel else 1):
+    rank = weight.ndim if is_convolution else type_of(layer).rank or 1
+    if constant.ndim > rank or constant.numel() != (channels if is_by_channel else 1):
         return None
     values = constant.double().flatten()
     one, zero, is_first = values.new_ones(1), values.new_zeros(1), step.args[0] is x

@@ -5,22 +5,17 @@ enough for the allocator to reuse, where fresh pages would cost more than the ar
 """
 
 from collections.abc import Iterator
-from math import ceil, prod
+from math import prod
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 
-from ...ops.math.elementwise import Add, Div, Mul, Sub
 from ...ops.nn import pooling
-from ..graph import Kernel, calls, insert, insert_item, replace
+from ..graph import Region, calls, has_trait, insert, insert_item, is_fresh, is_pool, replace
 from ..kernels.float_layers import Convolution
-from ..kernels.pointwise import Activation, Overwriting
-from ..options import Options
-from ..replay.listing import Listing, listing_of
+from ..kernels.in_parts import InParts
+from ..replay.listing import listing_of
 
-_PART_BYTES = 6 << 20
-"""The most that one intermediate result should take."""
 _HEAVIEST_WEIGHTS = 1 << 19
 """Each part reads all the weights again."""
 _FEWEST_CONVOLUTIONS = 4
@@ -28,28 +23,8 @@ _WIDEST_RANGE = 8
 """A chain ends where images have shrunk this much, and larger parts suit the rest."""
 
 
-class InParts(Kernel):
-    def __init__(self, listing: Listing, growth: float) -> None:
-        self.listing = listing
-        self.growth = growth
-        """The largest intermediate result, as a multiple of the input."""
-        self._function = listing.function()
-        layers = (step.function for step in listing.steps)
-        self.compiles_itself = any(getattr(each, "compiles_itself", False) for each in layers)
-
-    def __reduce__(self) -> Any:
-        return type(self), (self.listing, self.growth)
-
-    def __call__(self, x: Tensor) -> Any:
-        count = min(ceil(x.nbytes * self.growth / _PART_BYTES), len(x)) if x.ndim == 4 else 1
-        if count < 3 or not x.is_cpu:
-            return self._function(x)
-        results = [self._function(part) for part in x.chunk(count)]
-        return tuple(torch.cat(parts) for parts in zip(*results, strict=True))
-
-
-def split_batches(graph: fx.Graph, options: Options) -> None:
-    for chain, growth in list(_chains(graph)):
+def split_batches(region: Region) -> None:
+    for chain, growth in list(_chains(region)):
         if sum(calls(node, Convolution) for node in chain) < _FEWEST_CONVOLUTIONS:
             continue
         listing, (x,), outputs = listing_of(chain)
@@ -59,13 +34,13 @@ def split_batches(graph: fx.Graph, options: Options) -> None:
             replace(node, part)
 
 
-def _chains(graph: fx.Graph) -> Iterator[tuple[list[fx.Node], float]]:
+def _chains(region: Region) -> Iterator[tuple[list[fx.Node], float]]:
     """Runs of neighbouring nodes that have one input, and treat each of its images alone."""
     areas: dict[fx.Node, float] = {}
     """Of the input, and of each result, as a multiple of the input's."""
     growth = channels = 1.0
     node: Any
-    for node in graph.nodes:
+    for node in region.nodes:
         is_layer = calls(node, Convolution) and _is_by_image(node)
         if areas:
             sources = [areas.get(source) for source in node.all_input_nodes]
@@ -86,8 +61,7 @@ def _chains(graph: fx.Graph) -> Iterator[tuple[list[fx.Node], float]]:
 def _shrinking(node: Any) -> int:
     if calls(node, Convolution):
         return int(prod(node.target.stride))
-    is_pool = calls(node, pooling.MaxPool, pooling.AveragePool)
-    return int(prod(node.target.window.strides)) if is_pool else 1
+    return int(prod(node.target.window.strides)) if isinstance(node.target, pooling.Pool) else 1
 
 
 def _is_by_image(node: Any) -> bool:
@@ -99,7 +73,4 @@ def _is_by_image(node: Any) -> bool:
     if calls(node, Convolution):
         is_light = step.weight.ndim == 4 and step.weight.nbytes <= _HEAVIEST_WEIGHTS
         return is_light and not step.is_transposed and isinstance(node.args[0], fx.Node)
-    if calls(node, pooling.MaxPool):
-        return bool(step.outputs == 1)  # Indices count through the batch.
-    elementwise = (Add, Sub, Mul, Div, Activation, Overwriting)
-    return calls(node, *elementwise, pooling.AveragePool, pooling.GlobalAveragePool)
+    return is_pool(node) or (has_trait(node, "elementwise") and is_fresh(node))

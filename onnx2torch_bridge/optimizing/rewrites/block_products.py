@@ -1,26 +1,19 @@
 """MatMulNBits with constant weights, as a kernel that packs them once."""
 
-from dataclasses import replace as changed
 from typing import Any
 
 import torch
-from torch import Tensor, fx
 
 from ...ops.quantized.block_quantization import MatMulNBits
 from ..backends import quantized_operators as operators
-from ..graph import become, nodes_calling
+from ..graph import Region, become, is_constant, nodes_calling
 from ..kernels.block_products import BlockProduct, ExactBlockProduct, RoundedBlockProduct
-from ..options import Options
-from .int8_weights import is_constant
-from .merging import merge_siblings
 
 
-def pack_block_products(graph: fx.Graph, options: Options) -> None:
-    for node in nodes_calling(graph, MatMulNBits):
-        if operators.is_x86() and (kernel := _kernel(node.target, *node.args[1:])):
+def pack_block_products(region: Region) -> None:
+    for node in nodes_calling(region, MatMulNBits):
+        if operators.has_block_kernels() and (kernel := _kernel(node.target, *node.args[1:])):
             become(node, kernel, node.args[0])
-    for cls in (RoundedBlockProduct, ExactBlockProduct):
-        merge_siblings(graph, cls, _kind, _merged)
 
 
 def _kernel(
@@ -54,19 +47,3 @@ def _kernel(
 
 def _holds(value: Any, count: int, dtype: torch.dtype) -> bool:
     return is_constant(value, dtype) and value.numel() == count
-
-
-def _kind(layer: BlockProduct) -> Any:
-    op, zero_type = layer.plain, getattr(layer.zero_points, "dtype", None)
-    return op.K, op.bits, op.block_size, op.accuracy_level, zero_type, layer.bias is None
-
-
-def _merged(layers: list[BlockProduct]) -> tuple[BlockProduct, list[int]]:
-    first, widths = layers[0], [layer.plain.N for layer in layers]
-    joined: dict[str, Any] = {
-        name: torch.cat([getattr(layer, name) for layer in layers])
-        for name in ("data", "scales", "zero_points", "bias")
-        if isinstance(getattr(first, name), Tensor)
-    }
-    plain = MatMulNBits(**{**first.plain.keywords(), "N": sum(widths)})
-    return changed(first, plain=plain, **joined), widths

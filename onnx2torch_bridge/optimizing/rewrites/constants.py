@@ -1,19 +1,17 @@
 """Computes once whatever depends only on weights, and drops steps that do nothing."""
 
-from torch import Tensor, fx, nn
+from torch import Tensor
 
 from ...ops.tensor.shapes import Identity
-from ..graph import calls, is_foreign, is_repeatable, replace
-from ..options import Options
+from ..graph import Region, calls, is_repeatable, replace
 from ..replay.listing import leaves
 
 
-def fold_constants(graph: fx.Graph, options: Options) -> None:
-    for node in graph.nodes:
-        # Foreign code may write to what it is given, and must get it anew each time.
-        if not is_repeatable(node) or any(map(is_foreign, node.users)):
+def fold_constants(region: Region) -> None:
+    for node in region.nodes:
+        if not is_repeatable(node):
             continue
-        if calls(node, Identity, nn.Identity, nn.Dropout):
+        if calls(node, Identity):
             replace(node, node.args[0])
         elif not node.all_input_nodes:
             try:

@@ -3,42 +3,37 @@
 from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import nn
 
 from ...ops.attention.group_query_attention import GroupQueryAttention
-from ..backends.quantized_operators import is_x86
-from ..graph import STRETCH, become, insert, insert_item, nodes_calling
+from ..backends.onednn import is_x86
+from ..graph import Region, become, insert, insert_item, is_constant, nodes_calling
 from ..kernels.decoding import AttendToCache, FullLength, RootMeanSquareNorm, Turn
 from ..kernels.float_layers import Linear
 from ..kernels.token_linear import in_panels
-from ..options import Options
-from .int8_weights import is_constant
-from .projections import merge_projections
 
 _FLOATS = (torch.float32, torch.float64)
 _LEAST_TOKEN_WEIGHTS = 1 << 15
 """With fewer, F.linear is the quicker."""
 
 
-def shorten_decoding(graph: fx.Graph, options: Options) -> None:
-    for node in nodes_calling(graph, nn.RMSNorm):
+def shorten_decoding(region: Region) -> None:
+    for node in nodes_calling(region, nn.RMSNorm):
         weight, epsilon = node.target.weight, node.target.eps
         if is_constant(weight, *_FLOATS) and weight.ndim == 1 and (epsilon or 0) > 0:
             become(node, RootMeanSquareNorm(weight, epsilon), *node.args)
     shared: dict[Any, Any] = {}
-    for node in nodes_calling(graph, GroupQueryAttention):
+    for node in nodes_calling(region, GroupQueryAttention):
         if _is_simple(node.target, *node.args):
             _shorten(node, shared)
-    if shared:  # Now, before its activation sets a gate apart from the projection beside it.
-        merge_projections(graph, options)
 
 
-def shorten_token_products(graph: fx.Graph, options: Options) -> None:
-    if not (is_x86() and any(nodes_calling(graph, AttendToCache))):
+def shorten_token_products(region: Region) -> None:
+    if not (is_x86() and any(nodes_calling(region, AttendToCache))):
         return
     nodes = [
         node
-        for node in nodes_calling(graph, Linear)
+        for node in nodes_calling(region, Linear)
         if is_constant(weight := node.target.weight, torch.float32)
         and weight.numel() >= _LEAST_TOKEN_WEIGHTS
     ]
@@ -60,7 +55,7 @@ def _is_simple(op: GroupQueryAttention, *args: Any) -> bool:
 def _shorten(node: Any, shared: dict[Any, Any]) -> None:
     """All layers share the reading of the length, and the rotation."""
     op, (last_positions, total) = node.target, node.args[5:7]
-    key: Any = (id(last_positions), total, node.meta[STRETCH])
+    key: Any = (id(last_positions), total)
     if key not in shared:
         shared[key] = insert(node, FullLength(), last_positions, total)
     length, factors, table = shared[key], (None, None), None

@@ -5,16 +5,13 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from ...ops.base import Op, Placed
-from ..graph import is_foreign, is_repeatable, replace
-from ..options import Options
+from ...ops.base import Op
+from ..graph import Region, is_repeatable, replace
 
 
-def merge_duplicates(graph: fx.Graph, options: Options) -> None:
-    if any(map(is_foreign, graph.nodes)):
-        return  # It might write to one of two values that are otherwise equal.
+def merge_duplicates(region: Region) -> None:
     seen: dict[Hashable, fx.Node] = {}
-    for node in graph.nodes:
+    for node in region.nodes:
         if is_repeatable(node) and not node.kwargs:
             first = seen.setdefault((_callee_key(node.target), _key(node.args)), node)
             if first is not node:
@@ -25,9 +22,11 @@ def _callee_key(target: Any) -> Any:
     """Wrappers are equal if their attributes are, unless they hold more than those."""
     if not isinstance(target, Op) or target._modules or target._parameters:
         return id(target)
-    if isinstance(target, Placed) and len(target._buffers) == 1:
-        return type(target), _key(tuple(target.keywords().items())), target.made_dtype
-    return id(target) if target._buffers else (type(target), _key(tuple(target.keywords().items())))
+    if any(buffer is not None and buffer.numel() for buffer in target._buffers.values()):
+        return id(target)
+    # An empty buffer only marks the type that the operator makes.
+    made = tuple(buffer.dtype for buffer in target.buffers())
+    return type(target), _key(tuple(target.keywords().items())), made
 
 
 def _key(value: Any) -> Hashable:

@@ -16,30 +16,38 @@ from ...ops.quantized.quantized_layers import (
     MatMulIntegerToFloat,
 )
 from ...ops.tensor.casting import Cast
-from ..graph import STRETCH, become, calls, nodes_calling, only_user, other_operand, replace
+from ..graph import (
+    Region,
+    become,
+    calls,
+    is_constant,
+    nodes_calling,
+    only_user,
+    other_operand,
+    padded,
+    replace,
+)
 from ..kernels.int8_layers import DynamicLinear, Int8Convolution, Int8Linear
 from ..kernels.pointwise import Activation
-from ..options import Options
-from .int8_weights import int8_fields, is_constant, padded, per_output
-from .merging import merge_siblings
+from .affine import may_shift
+from .int8_weights import int8_fields, per_output
 
 
-def fuse_dynamic_products(graph: fx.Graph, options: Options) -> None:
-    for node in nodes_calling(graph, Mul, MatMulIntegerToFloat, DynamicQuantizeMatMul):
+def fuse_dynamic_products(region: Region) -> None:
+    for node in nodes_calling(region, Mul, MatMulIntegerToFloat, DynamicQuantizeMatMul):
         if calls(node, Mul):
             _from_scaled_product(node, *node.args)
         elif calls(node, DynamicQuantizeMatMul):
             _become_linear(node, *padded(node.args, 5))
         else:
-            levels, weight, scale, scales, zero, zeros, bias = padded(node.args, 7)
-            _become_linear(node, _quantized(node, levels, scale, zero), weight, scales, zeros, bias)
-    for node in nodes_calling(graph, DynamicLinear, Int8Linear, Int8Convolution):
+            values, weight, scale, scales, zero, zeros, bias = padded(node.args, 7)
+            _become_linear(node, _quantized(values, scale, zero), weight, scales, zeros, bias)
+
+
+def fuse_int8_epilogues(region: Region) -> None:
+    for node in nodes_calling(region, DynamicLinear, Int8Linear, Int8Convolution):
         while _take_epilogue(node):
             pass
-    merge_siblings(graph, DynamicLinear, _kind, _merged)
-    for node in nodes_calling(graph, DynamicLinear):
-        if calls(source := node.args[0], DynamicLinear) and only_user(source) is node:
-            node.target = changed(node.target, owns_input=True)
 
 
 def _from_scaled_product(node: Any, cast: Any, factor: Any) -> None:
@@ -49,20 +57,18 @@ def _from_scaled_product(node: Any, cast: Any, factor: Any) -> None:
     if not (calls(cast, Cast) and cast.target.to_ == FLOAT and calls(factor, Mul)):
         return
     if calls(product := cast.args[0], MatMulInteger):
-        levels, weight, zero, zeros = padded(product.args, 4)
+        values, weight, zero, zeros = padded(product.args, 4)
         scale, scales = factor.args if isinstance(factor.args[0], fx.Node) else factor.args[::-1]
-        _become_linear(node, _quantized(node, levels, scale, zero), weight, scales, zeros, None)
+        _become_linear(node, _quantized(values, scale, zero), weight, scales, zeros, None)
 
 
-def _quantized(user: Any, *parts: Any) -> Any:
-    """What these are the levels, the scale and the zero point of, if it cannot have changed."""
+def _quantized(*parts: Any) -> Any:
+    """What these are the quantised values, the scale and the zero point of."""
     if not all(isinstance(part, fx.Node) and part.target is operator.getitem for part in parts):
         return None
     source = parts[0].args[0]
     is_whole = all(part.args == (source, index) for index, part in enumerate(parts))
-    if is_whole and calls(source, DynamicQuantizeLinear):
-        return source.args[0] if source.meta[STRETCH] == user.meta[STRETCH] else None
-    return None
+    return source.args[0] if is_whole and calls(source, DynamicQuantizeLinear) else None
 
 
 def _become_linear(node: Any, x: Any, weight: Any, scales: Any, zeros: Any, bias: Any) -> None:
@@ -86,20 +92,11 @@ def _take_epilogue(node: Any) -> bool:
         bias = other_operand(user, node)
         if not (is_constant(bias, torch.float32) and bias.shape == layer.bias.shape):
             return False
+        gain = (layer.weight.float().norm(dim=1) * layer.scales).abs().max().item()
+        if not (bias.isfinite().all() and may_shift(layer.bias, bias, gain)):
+            return False
         node.target = changed(layer, bias=layer.bias + bias)
     else:
         return False
     replace(user, node)
     return True
-
-
-def _kind(layer: DynamicLinear) -> Any:
-    return layer.weight.shape[1], layer.is_doubled, layer.activation
-
-
-def _merged(layers: list[DynamicLinear]) -> tuple[DynamicLinear, list[int]]:
-    joined: dict[str, Any] = {
-        name: torch.cat([getattr(layer, name) for layer in layers])
-        for name in ("weight", "scales", "bias")
-    }
-    return changed(layers[0], **joined), [len(layer.weight) for layer in layers]

@@ -2,17 +2,15 @@
 
 from dataclasses import replace as changed
 
-from torch import fx
-
+from ...module.origin import ORIGIN
 from ...ops.math.elementwise import Add, Sum
-from ..graph import become, calls, nodes_calling, only_user, other_operand, replace
+from ..graph import Region, become, calls, nodes_calling, only_user, other_operand, replace
 from ..kernels.float_layers import Convolution, Linear
 from ..kernels.pointwise import Activation
-from ..options import Options
 
 
-def fuse_epilogues(graph: fx.Graph, options: Options) -> None:
-    for node in nodes_calling(graph, Convolution, Linear):
+def fuse_epilogues(region: Region) -> None:
+    for node in nodes_calling(region, Convolution, Linear):
         if node.target.activation:
             continue
         user = only_user(node)
@@ -21,5 +19,5 @@ def fuse_epilogues(graph: fx.Graph, options: Options) -> None:
             replace(user, node)
         elif calls(user, Add, Sum) and len(user.args) == 2 and len(node.args) == 1:
             # The layer moves down to the addition, where this loop meets it again.
-            user.meta.update(node.meta)
+            user.meta[ORIGIN] = node.meta[ORIGIN]
             become(user, node.target, node.args[0], other_operand(user, node))

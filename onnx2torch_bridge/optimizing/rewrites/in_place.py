@@ -3,22 +3,17 @@
 from dataclasses import replace as changed
 from typing import Any
 
-import torch
-from torch import fx, nn
-
 from ...ops.math.elementwise import Add, Div, Mul, Sub
-from ...ops.math.linear_algebra import Gemm, MatMul
-from ..graph import Kernel, calls, is_size_query
+from ..graph import Region, calls, is_fresh, is_size_query
 from ..kernels.float_layers import Convolution
+from ..kernels.int8_layers import DynamicLinear
 from ..kernels.pointwise import Activation, Overwriting
-from ..options import Options
 
 _METHODS = {Add: "add_", Sub: "sub_", Mul: "mul_", Div: "div_"}
-_FRESH = (*_METHODS, Gemm, MatMul, nn.LayerNorm, nn.Embedding, nn.BatchNorm2d)
 
 
-def work_in_place(graph: fx.Graph, options: Options) -> None:
-    order = {node: index for index, node in enumerate(graph.nodes)}
+def work_in_place(region: Region) -> None:
+    order = {node: index for index, node in enumerate(region.nodes)}
 
     def is_spent(value: Any, by: Any) -> bool:
         """Every other user has run, and has kept neither the value nor a view of it."""
@@ -33,17 +28,10 @@ def work_in_place(graph: fx.Graph, options: Options) -> None:
             node.target = changed(node.target, in_place=True)
         elif calls(node, Convolution) and len(node.args) == 2 and is_spent(node.args[1], node):
             node.target = changed(node.target, owns_residual=True)
+        elif calls(node, DynamicLinear) and is_spent(node.args[0], node):
+            node.target = changed(node.target, owns_input=True)
         elif calls(node, *_METHODS):
             if calls(node, Add, Mul) and not is_spent(node.args[0], node):
                 node.args = node.args[::-1] if is_spent(node.args[1], node) else node.args
             if is_spent(node.args[0], node):
                 node.target = Overwriting(node.target, _METHODS[type(node.target)])
-
-
-def is_fresh(value: Any) -> bool:
-    """Whether it is a node whose result no other live value shares memory with."""
-    if not isinstance(value, fx.Node):
-        return False
-    target = value.target
-    is_new = calls(value, *_FRESH) or target is torch.clone
-    return is_new or (isinstance(target, Kernel) and target.fresh)

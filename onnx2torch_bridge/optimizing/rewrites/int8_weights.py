@@ -1,32 +1,23 @@
 """Constant 8-bit weights, in the form that the int8 kernels take."""
 
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...ops.nn.windows import along
 from ..backends.quantized_operators import has_exact_int8
+from ..graph import is_constant
 
 BYTES = (torch.uint8, torch.int8)
 _MOST_TERMS = 2**31 // (2 * 255 * 128)
 """The sums are int32, and are taken before the input's zero point is."""
 
 
-def is_constant(value: Any, *dtypes: torch.dtype) -> TypeGuard[Tensor]:
-    return isinstance(value, Tensor) and value.dtype in dtypes and value.is_cpu
-
-
-def padded(args: tuple[Any, ...], count: int) -> tuple[Any, ...]:
-    """With None for the optional inputs that were left off the end."""
-    return (*args, *(None,) * (count - len(args)))
-
-
 def per_output(value: Any, outputs: int, *dtypes: torch.dtype) -> Tensor | None:
-    """A constant with one element or one for each output, as a vector."""
-    if is_constant(value, *dtypes) and value.shape in ((), (1,), (outputs,)):
-        return value.expand(outputs).contiguous()
-    return None
+    """A constant with one element or one for each output, as a vector. Finite: kernels lose NaN."""
+    fits = is_constant(value, *dtypes) and value.shape in ((), (1,), (outputs,))
+    return value.expand(outputs).contiguous() if fits and value.isfinite().all() else None
 
 
 def int8_fields(weight: Any, scale: Any, zero: Any, axis: int) -> dict[str, Any] | None:

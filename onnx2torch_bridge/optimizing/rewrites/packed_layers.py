@@ -1,26 +1,33 @@
-"""Stock layers, and wrappers whose weights are constant, as kernels."""
+"""Stock layers, plain attention, and wrappers whose weights are constant, as kernels."""
 
 from typing import Any
 
-from torch import Tensor, fx, nn
+import torch
+from torch import Tensor, nn
 
+from ...ops.attention.standard_attention import Attention
 from ...ops.math.linear_algebra import MatMul
-from ...ops.nn.convolution import Conv, FusedConv
-from ..graph import become, calls, channels_first, insert
+from ...ops.nn.convolution import Conv
+from ...ops.nn.recurrent import LSTM
+from ..graph import Region, become, calls, padded
+from ..kernels.attention import StagedAttention
 from ..kernels.float_layers import Convolution, Linear
-from ..options import Options
+from ..kernels.recurrent import PackedLSTM
 
 _FORWARD = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
-def recognise_layers(graph: fx.Graph, options: Options) -> None:
-    for node in graph.nodes:
+def recognise_layers(region: Region) -> None:
+    for node in region.nodes:
         if kernel := _from_stock_layer(node) or _from_wrapper(node):
             become(node, kernel, node.args[0])
-        elif calls(node, Conv, FusedConv, *_FORWARD) and isinstance(node.args[0], fx.Node):
-            # Kernels leave channels last, for which torch's own convolution is not always right.
-            node.update_arg(0, insert(node, channels_first, node.args[0]))
+        elif calls(node, Attention) and _is_plain_attention(node.target, *node.args):
+            node.target = StagedAttention(node.target)
+        elif calls(node, LSTM):
+            x, w, r, b, lengths, h, c, peepholes = padded(node.args, 8)
+            if lengths is None and peepholes is None and _is_plain_lstm(node.target, w, r, b):
+                become(node, PackedLSTM(node.target, (w, r, b)), x, h, c)
 
 
 def _from_stock_layer(node: Any) -> Linear | Convolution | None:
@@ -46,7 +53,7 @@ def _from_wrapper(node: Any) -> Linear | Convolution | None:
     """These stayed wrappers because their weights are tied, or computed from other weights."""
     if not calls(node, MatMul, Conv):
         return None
-    _, weight, bias = (*node.args, None)[:3]
+    _, weight, bias = padded(node.args, 3)
     if not (isinstance(weight, Tensor) and weight.is_floating_point()):
         return None
     if calls(node, MatMul):
@@ -65,4 +72,25 @@ def _from_wrapper(node: Any) -> Linear | Convolution | None:
         padding=tuple(window.even_padding),
         dilation=tuple(window.dilations),
         groups=node.target.group,
+    )
+
+
+def _is_plain_attention(op: Attention, *args: Any) -> bool:
+    return op.is_plain and op.outputs == 1 and op.window == (-1, -1) and len(args) <= 4
+
+
+def _is_plain_lstm(op: LSTM, w: Any, r: Any, b: Any) -> bool:
+    """With float32 constants of the right shapes, which oneDNN does not check."""
+    if op.activations is not None or op.clip is not None or op.input_forget or op.layout:
+        return False
+    weights = (w, r) if b is None else (w, r, b)
+    if not all(isinstance(each, Tensor) and each.dtype == torch.float32 for each in weights):
+        return False
+    if w.ndim != 3 or r.ndim != 3:
+        return False
+    directions, hidden = 1 + (op.direction == "bidirectional"), op.hidden_size or r.shape[2]
+    return bool(
+        r.shape == (directions, 4 * hidden, hidden)
+        and w.shape[:2] == r.shape[:2]
+        and (b is None or b.shape == (directions, 8 * hidden))
     )

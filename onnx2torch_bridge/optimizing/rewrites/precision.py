@@ -4,50 +4,39 @@ A result stays narrow through steps that only move or select elements, and throu
 arithmetic. Every other step, such as a normalisation, gets float32 back.
 """
 
-import operator
-from dataclasses import dataclass
 from dataclasses import replace as changed
+from itertools import compress
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
-from ...ops.attention.group_query_attention import GroupQueryAttention
 from ...ops.math.elementwise import Add, Mul
-from ...ops.nn import pooling
-from ...ops.tensor import shapes
 from ...ops.vision.resize import Resize
-from ..graph import STRETCH, Kernel, calls, insert, is_size_query, nodes_calling
+from ..graph import (
+    Region,
+    calls,
+    decisive_values,
+    insert,
+    is_pool,
+    is_size_query,
+    moved_inputs,
+    nodes_calling,
+)
 from ..kernels.attention import StagedAttention
-from ..kernels.decoding import AttendToCache
+from ..kernels.base import Retype
 from ..kernels.float_layers import Convolution, Linear
 from ..kernels.pointwise import Activation
 from ..kernels.recurrent import PackedLSTM
-from ..options import Options
-from .activations import is_scalar_for
-from .projections import SplitColumns
-
-_KEEP_THEIR_TYPE = (
-    *(shapes.Reshape, shapes.Transpose, shapes.Flatten, shapes.Squeeze, shapes.Unsqueeze),
-    *(shapes.Slice, shapes.Split, SplitColumns, Activation, Resize),
-    *(pooling.AveragePool, pooling.GlobalAveragePool),
-)
+from ..value_types import TYPE, is_scalar_for, type_of
 
 
-@dataclass(frozen=True)
-class Retype(Kernel):
-    dtype: torch.dtype
-    fresh = False
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return x.to(self.dtype)
-
-
-def lower_precision(graph: fx.Graph, options: Options) -> None:
-    if options.dtype is None:
+def lower_precision(region: Region) -> None:
+    if (narrow_type := region.options.dtype) is None:
         return
-    exact = _needing_float32(graph)
-    chosen = _sturdy_layers(graph) - exact
+    results: Any = region.output_node().args[0]
+    exact = decisive_values(region, compress(results, region.decisive_results))
+    chosen = _sturdy_layers(region) - exact
     narrow: set[fx.Node] = set()
     casts: dict[tuple[Any, ...], fx.Node] = {}
 
@@ -55,28 +44,29 @@ def lower_precision(graph: fx.Graph, options: Options) -> None:
         return isinstance(value, fx.Node) and value in narrow
 
     def cast(value: Any, dtype: torch.dtype, user: fx.Node) -> fx.Node:
-        key = (id(value), dtype, user.meta[STRETCH])
+        key = (id(value), dtype)
         if key not in casts:
             casts[key] = insert(user, Retype(dtype), value)
+            casts[key].meta[TYPE] = type_of(value)._replace(dtype=dtype)
         return casts[key]
 
-    for lstm in set(nodes_calling(graph, PackedLSTM)) - exact:
-        if options.dtype == torch.bfloat16:  # It takes and gives float32 all the same.
-            lstm.target = changed(lstm.target, dtype=options.dtype)
+    for lstm in set(nodes_calling(region, PackedLSTM)) - exact:
+        if narrow_type == torch.bfloat16:  # It takes and gives float32 all the same.
+            lstm.target = changed(lstm.target, dtype=narrow_type)
 
     node: Any
-    for node in list(graph.nodes):
+    for node in list(region.nodes):
         layer = node.target
         if node in chosen:
-            bias = None if layer.bias is None else layer.bias.to(options.dtype)
-            node.target = changed(layer, weight=layer.weight.to(options.dtype), bias=bias)
+            bias = None if layer.bias is None else layer.bias.to(narrow_type)
+            node.target = changed(layer, weight=layer.weight.to(narrow_type), bias=bias)
             x, *residual = node.args
-            node.args = (x if is_narrow(x) else cast(x, options.dtype, node), *residual)
+            node.args = (x if is_narrow(x) else cast(x, narrow_type, node), *residual)
             # A float32 residual makes the sum float32, so that a long stream of them stays exact.
             if all(map(is_narrow, residual)):
                 narrow.add(node)
         elif calls(node, StagedAttention) and any(map(is_narrow, node.args[:3])):
-            node.target = changed(layer, dtype=options.dtype)
+            node.target = changed(layer, dtype=narrow_type)
             masks = [cast(x, torch.float32, node) if is_narrow(x) else x for x in node.args[3:]]
             node.args = (*node.args[:3], *masks)
             narrow.add(node)
@@ -85,15 +75,17 @@ def lower_precision(graph: fx.Graph, options: Options) -> None:
         elif not is_size_query(node):
             for value in filter(is_narrow, node.all_input_nodes):
                 node.replace_input_with(value, cast(value, torch.float32, node))
+    for node in narrow:
+        node.meta[TYPE] = type_of(node)._replace(dtype=narrow_type)
 
 
-def _sturdy_layers(graph: fx.Graph) -> set[fx.Node]:
+def _sturdy_layers(region: Region) -> set[fx.Node]:
     """The float32 layers whose rounding errors average out.
 
     Small layers cause most of the error, and wait for memory, so they gain little. The exception
     is an image network without grouped convolutions, which has redundancy to spare.
     """
-    layers = {node: node.target for node in nodes_calling(graph, Convolution, Linear)}
+    layers = {node: node.target for node in nodes_calling(region, Convolution, Linear)}
     is_dense = all(getattr(layer, "groups", 1) == 1 for layer in layers.values())
     return {
         node
@@ -113,22 +105,7 @@ def _stays_narrow(node: Any, is_narrow: Any) -> bool:
             if is_narrow(x) and is_scalar_for(other, x):
                 node.args = (x, other.reshape(()))  # At rank 0 it does not widen the result.
                 return True
-    if calls(node, Add, Mul, shapes.Concat):
         return all(map(is_narrow, node.args))
-    is_pool = calls(node, pooling.MaxPool) and node.target.outputs == 1
-    if is_pool or calls(node, *_KEEP_THEIR_TYPE) or node.target is operator.getitem:
-        return is_narrow(node.args[0]) and not any(map(is_narrow, node.args[1:]))
-    return False
-
-
-def _needing_float32(graph: fx.Graph) -> set[fx.Node]:
-    """What a size, a branch or a decoder's cache depends on.
-
-    Rounding there would change more than last digits: a cache carries it into every later token.
-    """
-    found: set[fx.Node] = set()
-    for node in reversed(graph.nodes):
-        fills_cache = calls(node, AttendToCache, GroupQueryAttention)
-        if node in found or fills_cache or getattr(node.target, "reads_data", False):
-            found.update(() if is_size_query(node) else node.all_input_nodes)
-    return found
+    data = node.args[:1] if is_pool(node) or calls(node, Activation, Resize) else moved_inputs(node)
+    rest = node.args[len(data) :]
+    return bool(data) and all(map(is_narrow, data)) and not any(map(is_narrow, rest))

@@ -9,49 +9,57 @@ from torch import fx
 
 from ...ops.math.elementwise import Add
 from ...ops.nn.pooling import MaxPool
-from ...ops.tensor.shapes import Concat, Flatten, Reshape, Squeeze, Transpose, Unsqueeze
-from ..graph import STRETCH, become, calls, insert, is_foreign, nodes_calling, only_user, replace
+from ..graph import (
+    Region,
+    become,
+    calls,
+    has_trait,
+    insert,
+    is_pool,
+    moved_inputs,
+    nodes_calling,
+    only_user,
+    replace,
+)
 from ..kernels.int8_layers import Int8Convolution, Int8Linear
 from ..kernels.pointwise import Activation
 from ..kernels.quantized_values import (
-    AddLevels,
-    ClampLevels,
     Dequantize,
-    MaxPoolLevels,
     Quantize,
+    QuantizedAdd,
+    QuantizedClamp,
+    QuantizedMaxPool,
     Requantize,
     SwapSignedness,
 )
-from ..options import Options
 
-_MOVERS = (Concat, Flatten, Reshape, Squeeze, Transpose, Unsqueeze)
 _LAYERS = (Int8Linear, Int8Convolution)
 _DEEPEST_SEARCH = 8
 
 
-def keep_levels(graph: fx.Graph, options: Options) -> None:
-    for node in list(nodes_calling(graph, Quantize)):
-        if not node._erased:
+def keep_values_quantized(region: Region) -> None:
+    for node in list(nodes_calling(region, Quantize)):
+        if calls(node, Quantize):
             _hoist(node)
-    for node in nodes_calling(graph, MaxPool):
+    for node in nodes_calling(region, MaxPool):
         pool, source = node.target, node.args[0]
         is_simple = pool.window.dilations == (1, 1) and pool.torch_padding and not pool.ceil_mode
-        if is_simple and pool.outputs == 1 and _gives_levels(source):
-            node.target = MaxPoolLevels(pool)
+        if is_simple and pool.outputs == 1 and _is_quantized(source):
+            node.target = QuantizedMaxPool(pool)
 
 
-def _gives_levels(node: Any) -> bool:
+def _is_quantized(node: Any) -> bool:
     if calls(node, *_LAYERS):
         return node.target.result is not None
-    return calls(node, Quantize, Requantize, AddLevels, ClampLevels, SwapSignedness)
+    return calls(node, Quantize, Requantize, QuantizedAdd, QuantizedClamp, SwapSignedness)
 
 
 def _hoist(node: Any) -> None:
     grid, source = node.target.grid, node.args[0]
-    if not _has_levels_behind(source, node):
+    if not _stems_from_quantized(source, node):
         return
     if calls(source, Dequantize):
-        if source.target.grid == grid and not any(map(is_foreign, node.users)):
+        if source.target.grid == grid:
             replace(node, source.args[0])
         else:
             become(node, Requantize(source.target.grid, grid), source.args[0])
@@ -60,16 +68,16 @@ def _hoist(node: Any) -> None:
         replace(node, source)
     elif calls(source, Add):
         a, b = source.args
-        become(node, AddLevels(a.target.grid, b.target.grid, grid), a.args[0], b.args[0])
+        become(node, QuantizedAdd(a.target.grid, b.target.grid, grid), a.args[0], b.args[0])
     else:
         count = len(_data_of(source))
         inner = [insert(node, Quantize(grid), arg) for arg in source.args[:count]]
         step = source.target
         if calls(source, Activation):
             bounds = torch.tensor(step.scalars or (0.0, inf), dtype=torch.float32, device="cpu")
-            step = ClampLevels(*grid.levels(bounds).tolist())
+            step = QuantizedClamp(*grid.quantize(bounds).tolist())
         become(node, step, *inner, *source.args[count:])
-        if step == ClampLevels(0, 255):
+        if step == QuantizedClamp(0, 255):
             replace(node, inner[0])
         for each in inner:
             _hoist(each)
@@ -78,20 +86,23 @@ def _hoist(node: Any) -> None:
 def _data_of(node: Any) -> tuple[Any, ...]:
     """The inputs that may be quantised in place of the result, since it keeps their order."""
     is_clamp = calls(node, Activation) and node.target.name in ("relu", "hardtanh")
-    if is_clamp or calls(node, *_MOVERS) or (calls(node, MaxPool) and node.target.outputs == 1):
-        return tuple(node.args if calls(node, Concat) else node.args[:1])
-    return ()
+    is_max = calls(node, MaxPool) and is_pool(node)
+    if is_clamp or is_max:
+        return tuple(node.args[:1])
+    return moved_inputs(node) if has_trait(node, "moves_elements") else ()
 
 
-def _has_levels_behind(value: Any, user: Any, depth: int = _DEEPEST_SEARCH) -> bool:
-    """Whether `user` could have the value as levels without its being made as floats."""
+def _stems_from_quantized(value: Any, user: Any, depth: int = _DEEPEST_SEARCH) -> bool:
+    """Whether `user` could have the value quantised without its being made as floats."""
     if calls(value, Dequantize):
-        return bool(value.meta[STRETCH] == user.meta[STRETCH])
+        return True
     if not (depth and isinstance(value, fx.Node) and only_user(value) is user):
         return False
     if isinstance(value.target, _LAYERS):
         return value.target.result is None
     if calls(value, Add):
-        return all(calls(arg, Dequantize) and _has_levels_behind(arg, value) for arg in value.args)
+        return all(
+            calls(arg, Dequantize) and _stems_from_quantized(arg, value) for arg in value.args
+        )
     data = _data_of(value)
-    return bool(data) and all(_has_levels_behind(arg, value, depth - 1) for arg in data)
+    return bool(data) and all(_stems_from_quantized(arg, value, depth - 1) for arg in data)

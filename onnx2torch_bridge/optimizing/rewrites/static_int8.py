@@ -1,7 +1,4 @@
-"""Statically quantised layers, in QDQ or QOperator form, as int8 kernels on uint8 levels.
-
-It runs before constants are folded, which would turn the weights into floats.
-"""
+"""Statically quantised layers, in QDQ or QOperator form, as int8 kernels on uint8 values."""
 
 from typing import Any
 
@@ -14,19 +11,31 @@ from ...ops.nn.convolution import Conv
 from ...ops.quantized import quantization as q
 from ...ops.quantized.qlinear import QLinearAdd
 from ...ops.quantized.quantized_layers import QGemm, QLinearConv, QLinearMatMul
+from ...ops.tensor.indexing import Gather
 from ..backends.quantized_operators import has_exact_int8
-from ..graph import STRETCH, become, calls, insert, is_foreign
+from ..graph import Region, become, calls, insert, is_constant, nodes_calling, padded
 from ..kernels.int8_layers import Int8Convolution, Int8Linear
-from ..kernels.quantized_values import AddLevels, Dequantize, Grid, Quantize, SwapSignedness
-from ..options import Options
-from .int8_weights import BYTES, int8_fields, is_constant, padded, per_output
+from ..kernels.quantized_values import Dequantize, Grid, Quantize, QuantizedAdd, SwapSignedness
+from .int8_weights import BYTES, int8_fields, per_output
 
 _QUANTIZERS = (q.QuantizeLinear, q.MicrosoftQuantizeLinear, q.FakeQuantize)
 _DEQUANTIZERS = (q.DequantizeLinear, q.MicrosoftDequantizeLinear)
 
 
-def recognise_static_layers(graph: fx.Graph, options: Options) -> None:
-    for node in list(graph.nodes):
+def gather_before_dequantizing(region: Region) -> None:
+    """Keeps a table quantised, by dequantising only the rows that are looked up."""
+    for node in nodes_calling(region, Gather):
+        table, indices = node.args
+        if not calls(table, q.DequantizeLinear) or table.all_input_nodes:
+            continue
+        values, scale, *zero = table.args
+        has_one_scale = scale.shape in ((), (1,)) and all(z is None or z.numel() == 1 for z in zero)
+        if has_one_scale and not values.is_floating_point():
+            become(node, table.target, insert(node, node.target, values, indices), scale, *zero)
+
+
+def recognise_static_layers(region: Region) -> None:
+    for node in list(region.nodes):
         recognise = _RECOGNISERS.get(type(node.target))
         if recognise and isinstance(node.args[0], fx.Node) and has_exact_int8():
             recognise(node, *node.args)
@@ -44,10 +53,7 @@ def _grid(scale: Any, zero: Any) -> Grid | None:
 def _unsigned(user: Any, x: Any, zero: Any) -> Any:
     if zero.dtype == torch.uint8:
         return x
-    is_untouched = calls(x, SwapSignedness) and not any(map(is_foreign, x.users))
-    if is_untouched and x.meta[STRETCH] == user.meta[STRETCH]:
-        return x.args[0]
-    return insert(user, SwapSignedness(), x)
+    return x.args[0] if calls(x, SwapSignedness) else insert(user, SwapSignedness(), x)
 
 
 def _give(node: Any, zero: Tensor | None, kernel: Any, *args: Any) -> None:
@@ -65,10 +71,12 @@ def _quantize(node: Any, x: Any, scale: Any, zero: Any = None) -> None:
     is_float = {op.precision, getattr(op, "dequantized_dtype", 0)} <= {0, dtypes.FLOAT}
     if not (is_byte and is_float and (grid := _grid(scale, zero))):
         return
+    nan = q.QuantizeLinear.forward(op, scale * torch.nan, scale, zero)
+    kernel = Quantize(grid, int(nan) + 128 * (zero.dtype == torch.int8))
     if calls(node, q.FakeQuantize):
-        become(node, Dequantize(grid), insert(node, Quantize(grid), x))
+        become(node, Dequantize(grid), insert(node, kernel, x))
     else:
-        _give(node, zero, Quantize(grid), x)
+        _give(node, zero, kernel, x)
 
 
 def _dequantize(node: Any, x: Any, scale: Any, zero: Any = None) -> None:
@@ -79,7 +87,7 @@ def _dequantize(node: Any, x: Any, scale: Any, zero: Any = None) -> None:
 def _layer(
     node: Any, grid: Grid, weights: tuple[Any, ...], axis: int, bias: Any, result: Grid | None
 ) -> Int8Linear | Int8Convolution | None:
-    """`weights` are levels, scales and zero points. An int32 bias counts in steps of the sums."""
+    """`weights` are quantised values, scales and zero points. An int32 bias has the sums' scale."""
     is_convolution = calls(node, Conv, QLinearConv)
     if getattr(weights[0], "ndim", 0) not in ((3, 4) if is_convolution else (2,)):
         return None
@@ -114,35 +122,33 @@ def _output_axis(node: Any) -> int | None:
 
 def _between_dequantizers(node: Any, x: Any, weight: Any, bias: Any = None) -> None:
     axis = _output_axis(node)
-    if axis is None or not calls(x, Dequantize) or x.meta[STRETCH] != node.meta[STRETCH]:
+    if axis is None or not calls(x, Dequantize):
         return
-    if (weights := _constant_levels(weight)) is None:
+    if (weights := _quantized_constant(weight)) is None:
         return
-    levels, scale, _ = weights
-    is_per_output = weight.target.axis in (axis, axis - levels.ndim) or scale.numel() == 1
+    values, scale, _ = weights
+    is_per_output = weight.target.axis in (axis, axis - values.ndim) or scale.numel() == 1
     if weight.target.block_size or not is_per_output:
         return
-    if _constant_levels(bias):
+    if _quantized_constant(bias):
         bias = bias.target.forward(*bias.args)
     if layer := _layer(node, x.target.grid, weights, axis, bias, None):
         become(node, layer, x.args[0])
 
 
-def _constant_levels(value: Any) -> tuple[Any, ...] | None:
-    """The levels, scales and zero points that a constant float32 is made from."""
+def _quantized_constant(value: Any) -> tuple[Any, ...] | None:
+    """The quantised values, scales and zero points that a constant float32 is made from."""
     if not calls(value, q.FakeQuantize, *_DEQUANTIZERS) or value.all_input_nodes:
         return None
     op, (data, scale, zero) = value.target, padded(value.args, 3)
     if getattr(op, "dequantize", op).made_dtype != torch.float32:
-        return None
-    if any(map(is_foreign, value.users)):
         return None
     if calls(value, q.FakeQuantize):
         data = q.QuantizeLinear.forward(op, data, scale, zero)
     return data, scale, zero
 
 
-def _on_levels(node: Any, x: Any, scale: Any, zero: Any, *rest: Any) -> None:
+def _qoperator(node: Any, x: Any, scale: Any, zero: Any, *rest: Any) -> None:
     weights, rest = rest[:3], padded(rest[3:], 3)
     y_scale, y_zero, bias = (*rest[1:], rest[0]) if calls(node, QGemm) else rest
     axis, grid, result = _output_axis(node), _grid(scale, zero), _grid(y_scale, y_zero)
@@ -157,13 +163,13 @@ def _add(node: Any, *args: Any) -> None:
     first, second, result = _grid(a_scale, a_zero), _grid(b_scale, b_zero), _grid(scale, zero)
     if first and second and result:
         sides = (_unsigned(node, a, a_zero), _unsigned(node, b, b_zero))
-        _give(node, zero, AddLevels(first, second, result), *sides)
+        _give(node, zero, QuantizedAdd(first, second, result), *sides)
 
 
 _RECOGNISERS: dict[type, Any] = {
     **dict.fromkeys(_QUANTIZERS, _quantize),
     **dict.fromkeys(_DEQUANTIZERS, _dequantize),
     **dict.fromkeys((Conv, Gemm, MatMul), _between_dequantizers),
-    **dict.fromkeys((QLinearConv, QLinearMatMul, QGemm), _on_levels),
+    **dict.fromkeys((QLinearConv, QLinearMatMul, QGemm), _qoperator),
     QLinearAdd: _add,
 }

@@ -1,0 +1,83 @@
+"""The private torch names that optimize uses. Without one, it takes a slower way."""
+
+import warnings
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor
+
+from ...ops.torch_internals import find
+
+
+def _all_or_none(**paths: str) -> Any:
+    found = {name: find(path) for name, path in paths.items()}
+    return None if any(each is None for each in found.values()) else SimpleNamespace(**found)
+
+
+@cache
+def onednn() -> Any:
+    return _all_or_none(
+        has_bfloat16="torch:ops.mkldnn._is_mkldnn_bf16_supported",
+        has_float16="torch:ops.mkldnn._is_mkldnn_fp16_supported",
+        layout_of="torch:ops.mkldnn._get_mkldnn_serialized_md",
+        pack_linear="torch:ops.mkldnn._reorder_linear_weight",
+        pack_convolution="torch:ops.mkldnn._reorder_convolution_weight",
+        pack_transposed="torch:ops.mkldnn._reorder_convolution_transpose_weight",
+        pack_lstm="torch:ops.mkldnn._reorder_mkldnn_rnn_layer_weight",
+        linear="torch:ops.mkldnn._linear_pointwise.default",
+        convolve="torch:ops.mkldnn._convolution_pointwise.default",
+        convolve_add="torch:ops.mkldnn._convolution_pointwise.binary",
+        convolve_add_="torch:ops.mkldnn._convolution_pointwise_.binary",
+        convolve_transposed="torch:ops.mkldnn._convolution_transpose_pointwise.default",
+        lstm="torch:ops.aten.mkldnn_rnn_layer",
+    )
+
+
+@cache
+def int8() -> Any:
+    return _all_or_none(
+        pack_linear="torch:ops.onednn.qlinear_prepack",
+        pack_convolution="torch:ops.onednn.qconv_prepack",
+        linear="torch:ops.onednn.qlinear_pointwise.default",
+        convolve="torch:ops.onednn.qconv_pointwise.default",
+        convolve_add_="torch:ops.onednn.qconv2d_pointwise.binary",
+        max_pool="torch:ops.quantized.max_pool2d.default",
+    )
+
+
+@cache
+def blocks() -> Any:
+    return _all_or_none(
+        pack_int4="torch:ops.aten._convert_weight_to_int4pack_for_cpu",
+        int4_linear="torch:_weight_int4pack_mm_for_cpu",
+        sum_4bit_rows="torch:ops.quantized.embedding_bag_4bit_rowwise_offsets.default",
+        sum_8bit_rows="torch:ops.quantized.embedding_bag_byte_rowwise_offsets.default",
+    )
+
+
+@cache
+def compiler() -> Any:
+    found = _all_or_none(
+        python_dispatcher="torch._dispatch.python:enable_python_dispatcher",
+        TracingContext="torch._guards:TracingContext",
+        tracing="torch._guards:tracing",
+        configured="torch._inductor.config:patch",
+        compile_graph="torch._inductor.compile_fx:compile_fx_inner",
+        decompositions="torch._inductor.decomposition:select_decomp_table",
+        set_fake_mode="torch._inductor.virtualized:V.set_fake_mode",
+        FakeTensorMode="torch._subclasses.fake_tensor:FakeTensorMode",
+    )
+    if found is None:
+        warnings.warn("compile=True does nothing with this version of torch.", stacklevel=2)
+    return found
+
+
+def without_wrapper(function: Any) -> Any:
+    """The C++ entry of an operator from `torch.ops`, which saves a Python call."""
+    is_overload = type(function).__name__ == "OpOverload"
+    return getattr(function, "_op", function) if is_overload else function
+
+
+def may_have_been_written(tensor: Tensor) -> bool:
+    return bool(getattr(tensor, "_version", True))
