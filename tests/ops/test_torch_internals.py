@@ -34,7 +34,7 @@ def test_a_missing_name_leaves_the_slower_kernel(product, owner, name, monkeypat
     [
         lambda model, a: torch.export.export(model, (a,)).module(),
         lambda model, a: torch.compile(model, backend="eager", fullgraph=True),
-        lambda model, a: torch.vmap(model),
+        lambda model, a: lambda a: torch.vmap(model)(a[None])[0],
     ],
     ids=["export", "compile", "vmap"],
 )
