@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from onnx2torch_bridge.validation.reference import saturates_here
+from onnx2torch_bridge.validation.saturation import saturates_here
 
 from ..oracle import Feeds
 

@@ -19,7 +19,8 @@ from ..reading.arrays import torch_inputs
 from ..reading.sources import opened_model
 from ..reading.tensors import to_numpy
 from ..reading.value_types import TensorType, ValueType
-from .reference import SATURATION, dependents, is_random, may_saturate, read_flat
+from .reference import dependents, is_random, read_flat, whole_reference
+from .saturation import saturating_nodes
 from .sessions import open_session, require_onnxruntime
 from .tolerances import Judge, Limits
 
@@ -50,16 +51,19 @@ def _check(
     if len(actual) != len(expected):
         raise ExportError(f"The module gives {len(expected)} outputs, the export {len(actual)}.")
     del session
+    if saturating_nodes(model.graph):
+        with whole_reference(model) as reference:
+            results = reference.run(named)
+        actual = [results[str(output.name)] for output in model.graph.outputs]
     judge, drawn = Judge(model, lambda: [named], Limits()), dependents(model.graph, is_random)
     for output, got, wanted in zip(model.graph.outputs, actual, expected, strict=True):
         if output in drawn:
             got, wanted = _outline(got), _outline(wanted)
         check = judge.check("", str(output.name), got, wanted)
         if not check.matches:
-            cause = f" {SATURATION}" if may_saturate(model.graph) else ""
             raise ExportError(
                 f"The exported model does not match the module in {output.name!r}: "
-                f"{check.problem}, by up to {check.largest_error:.3g} ({judge.criterion}).{cause}"
+                f"{check.problem}, by up to {check.largest_error:.3g} ({judge.criterion})."
             )
 
 

@@ -14,7 +14,7 @@ from ..errors import brief
 from ..passes.samples import Feeds
 from ..reading.arrays import run_on_arrays
 from .node_report import NodeCase, NodeCheck, NodeReport
-from .reference import Reference, own_error
+from .reference import own_error, region_reference
 from .regions import SourceNode, Submodels, regions_of
 
 Progress = Callable[[str, int, int], None]
@@ -64,7 +64,7 @@ class _Walker:
 
     def check(self, region: list[SourceNode]) -> None:
         model = self.submodels.model(region, self.expected)
-        reference = Reference(model)
+        reference = region_reference(model)
         self.expected |= reference.run({v.name: self.expected[v.name] for v in model.graph.input})
         self.submodels.types |= reference.output_types()
         del model, reference

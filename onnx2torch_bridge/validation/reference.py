@@ -17,12 +17,13 @@ from onnx import helper, numpy_helper
 from ..errors import NodeError, UnsupportedError, brief
 from ..ir_tools.cleanup import remove_unused_nodes
 from ..ir_tools.editing import input_at, subgraphs, walk
-from ..onnx_export.files import save
+from ..onnx_export.files import save, to_proto
 from ..ops.registry import built_in
 from ..passes.inlining import inline_functions
 from ..passes.interface import keep_weights_out_of_inputs
 from ..passes.samples import Feeds
 from ..reading.sources import Source, read_model
+from .saturation import avoid_saturation, saturating_nodes
 from .sessions import open_session, require_onnxruntime
 
 # onnxruntime's messages start with a status code, and quote its source files and C++ signatures.
@@ -31,11 +32,6 @@ _NOISE = re.compile(
     r"|Non-zero status code returned |\S+\.(cc|h):\d+ (.*?\)( const)?( \[with .*?\])? |\w+ )?"
 )
 _NOT_IN_NUMPY = re.compile(r"tensor\((bfloat16|float\de\w+|u?int[24])\)", re.IGNORECASE)
-_INTEGER_PRODUCT = re.compile(r"QLinear(Conv|MatMul)|Integer|QGemm|QAttention|QuantizeMatMul")
-SATURATION = (
-    "This CPU has no VNNI, so onnxruntime clips sums of uint8 x int8 products, which the module "
-    "computes exactly. That may be the cause."
-)
 
 
 def read_flat(source: Source) -> ir.Model:
@@ -84,26 +80,6 @@ def own_error(nodes: Iterable[ir.Node]) -> float:
     return 2.0**-22 if has_sigmoid else 0.0
 
 
-def may_saturate(graph: ir.Graph) -> bool:
-    """Whether this CPU makes onnxruntime clip sums of 8-bit products that the graph may have."""
-    has_signed_weights = any(
-        value is not None and value.is_initializer() and value.dtype == ir.DataType.INT8
-        for node in walk(graph)
-        if _INTEGER_PRODUCT.search(node.op_type)
-        for value in node.inputs
-    )
-    return has_signed_weights and saturates_here()
-
-
-def saturates_here() -> bool:
-    probe = onnx.parser.parse_model(
-        """<ir_version: 10, opset_import: ["": 21]>
-        probe (uint8[1, 2] a, int8[2, 1] b) => (int32[1, 1] y) { y = MatMulInteger(a, b) }"""
-    )
-    feeds = {"a": np.full((1, 2), 255, np.uint8), "b": np.full((2, 1), 127, np.int8)}
-    return bool(Reference(probe).run(feeds)["y"].item() != 2 * 255 * 127)
-
-
 class Reference:
     """Runs the file's nodes as they stand, unless it is told to optimise them."""
 
@@ -142,10 +118,19 @@ def whole_reference(
     """`also` names values to give besides the outputs."""
     copy = model.clone()
     copy.graph.outputs.extend(v for node in copy.graph for v in node.outputs if v.name in also)
+    avoid_saturation(copy.graph)
     # Written again, so that onnxruntime opens no path that the file names.
     with tempfile.TemporaryDirectory(prefix="onnx2torch-bridge-") as scratch:
         save(copy, Path(scratch, "model.onnx"))
         yield Reference(Path(scratch, "model.onnx"), optimised=optimised)
+
+
+def region_reference(proto: onnx.ModelProto) -> Reference:
+    model = read_model(proto)
+    if not saturating_nodes(model.graph):
+        return Reference(proto)
+    avoid_saturation(model.graph)
+    return Reference(to_proto(model))
 
 
 def _is_foreign(value: Any) -> bool:

@@ -25,7 +25,7 @@ from .errors import DataSetError
 from .model_folders import open_layout
 from .nodes import Progress, compare_nodes
 from .outputs import compare_outputs
-from .reference import SATURATION, may_saturate, read_flat
+from .reference import read_flat
 from .report import Check, Report
 from .tf32 import TF32_TOLERANCE, allowed_tf32, full_float32
 from .tolerances import Judge, Limits
@@ -165,8 +165,6 @@ class _Job:
             tolerance = self.limits.tolerance()
             nodes = compare_nodes(model, outcome.feeds, tolerance, self.device, self.progress)
         errors = outcome.errors.items()
-        if errors and may_saturate(model.graph):
-            notes.append(SATURATION)
         if errors and nodes is None:
             notes.append("--nodes tells a faulty operator from rounding that the model amplifies.")
         return Report(

@@ -3,16 +3,18 @@
 import numpy as np
 import onnx
 import pytest
+import torch
 from onnx.helper import make_node
 
 import onnx2torch_bridge as bridge
 from onnx2torch_bridge.errors import ExportError
+from onnx2torch_bridge.validation import saturation
 from onnx2torch_bridge.validation.export_check import check_export
 from onnx2torch_bridge.validation.reference import read_flat
 from onnx2torch_bridge.validation.rounding_noise import Spread
 from onnx2torch_bridge.validation.tolerances import Judge, Limits, output_precisions
 from tests.data_sets import parsed
-from tests.helpers import floats, make_model, run_onnxruntime, shared
+from tests.helpers import floats, make_model, node_model, run_onnxruntime, shared
 
 X = floats(32, 64)
 
@@ -88,6 +90,30 @@ def test_random_draws_are_not_taken_for_rounding_noise():
 
 def test_no_noise_excuses_an_output_that_is_nothing_like_the_expected_one():
     assert not Spread.between(X / 2, X).is_within(Spread(1.0, 1.0))
+
+
+DATA, WEIGHT = np.full((2, 64), 255, np.uint8), np.full((64, 3), 127, np.int8)
+ONE, SCALE, ZEROS = np.ones((), np.float32), np.float32(1e4), (np.uint8(0), np.int8(0))
+QLINEAR = [DATA, ONE, ZEROS[0], WEIGHT, ONE, ZEROS[1]]
+
+
+@pytest.mark.parametrize(
+    ("op_type", "domain", "inputs"),
+    [
+        ("MatMulInteger", "", [DATA, WEIGHT]),
+        ("QLinearMatMul", "", [*QLINEAR, SCALE, ZEROS[0]]),
+        ("QGemm", "com.microsoft", QLINEAR),
+        ("MatMulIntegerToFloat", "com.microsoft", [DATA, WEIGHT, ONE, np.ones(3, np.float32)]),
+        ("DynamicQuantizeMatMul", "com.microsoft", [np.float32(DATA), WEIGHT, ONE]),
+    ],
+)
+def test_onnxruntimes_clipped_sums_are_not_blamed_on_us(op_type, domain, inputs, monkeypatch):
+    monkeypatch.setattr(saturation, "saturates_here", lambda: True)
+    model, feeds = node_model(op_type, inputs, domain=domain, constant=range(1, len(inputs)))
+    assert saturation.saturating_nodes(read_flat(model).graph)
+    report = bridge.verify(model, inputs=feeds, nodes=True)
+    assert report.matches and report.outputs_match
+    bridge.export(bridge.convert(model), args=torch.from_numpy(inputs[0]), check=True)
 
 
 def test_a_float16_bert_from_onnxruntimes_converter():
