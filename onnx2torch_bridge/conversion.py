@@ -8,11 +8,12 @@ from contextlib import contextmanager, nullcontext
 import torch
 
 from .errors import InputError, UnsupportedError
-from .lowering.batch_check import check_batching
 from .lowering.builder import lower
+from .lowering.trial_run import try_other_sizes
 from .module.converted import ConvertedModule
-from .passes.batching import baked_batch_size, free_batch
 from .passes.pipeline import expose, prepare
+from .passes.sizes.freeing import free_sizes
+from .passes.sizes.request import DynamicAxes, read_request
 from .reading.sources import Source, opened_model
 
 _CPU = torch.device("cpu")
@@ -24,6 +25,7 @@ def convert(
     device: torch.device | str | None = None,
     inputs: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
+    dynamic_axes: DynamicAxes | None = None,
     dynamic_batch: bool = False,
     trainable: Mapping[str, bool] | None = None,
     mmap: bool | None = None,
@@ -38,8 +40,9 @@ def convert(
         inputs: Names of ONNX values to take as the first inputs. Those of the model's own inputs
             that are still needed follow them.
         outputs: Names of ONNX values to return in place of the model's outputs.
-        dynamic_batch: Frees a batch size that is baked in, and checks that a batch then gives the
-            same answers as its rows.
+        dynamic_axes: Sizes to free though the file has them baked in, by input and axis, as
+            {"x": {0: "batch", 2: "height"}}. The rows of a batch must not bear on one another.
+        dynamic_batch: Short for naming the first axis of the inputs "batch".
         trainable: Overrides, by ONNX name, which constants become parameters.
         mmap: Whether weights stay mapped from their file, copy-on-write. By default they do if
             there is over 1 GiB of external data; otherwise the module owns a copy.
@@ -48,12 +51,14 @@ def convert(
     target = usable_device(device)
     with converting(), opened_model(source, base_dir=base_dir, mmap=mmap) as model:
         declared = expose(model, _names("inputs", inputs), _names("outputs", outputs))
-        resize = free_batch if dynamic_batch else None
-        signature = prepare(model, declared, resize=resize, trainable=trainable)
-        if not dynamic_batch:
-            return lower(model, signature, target)
+        if dynamic_axes is None and not dynamic_batch:
+            return lower(model, prepare(model, declared, trainable=trainable), target)
+        request = read_request(declared, dynamic_axes, dynamic_batch)
+        signature = prepare(
+            model, declared, resize=lambda graph, _: free_sizes(graph, request), trainable=trainable
+        )
         module = lower(model, signature, _CPU)
-        check_batching(module, baked_batch_size(declared))
+        try_other_sizes(module, request)
         return module.to(target)
 
 

@@ -74,6 +74,8 @@ class Op(nn.Module):
     """Whether it only copies elements of its first input, or of all inputs if they are variadic."""
     keeps_elements: ClassVar[bool] = False
     """Whether it moves each element exactly once, so that a weight is still that weight."""
+    per_sample: ClassVar[bool] = False
+    """Whether it treats each row of its first input, along axis 0, alone."""
     fresh: ClassVar[bool] = False
     """Whether its results never share memory with its inputs."""
     blocks_gradients: ClassVar[bool] = False

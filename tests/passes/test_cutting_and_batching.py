@@ -98,7 +98,6 @@ def test_merged_heads_and_a_class_token_are_freed():
     [
         make_node("ReduceMean", ["a"], ["b"], "culprit"),
         make_node("Softmax", ["a"], ["b"], "culprit", axis=0),
-        make_node("Squeeze", ["a", "zero"], ["b"], "culprit"),
         make_node("Gather", ["a", "zero"], ["b"], "culprit"),
     ],
     ids=lambda node: node.op_type,

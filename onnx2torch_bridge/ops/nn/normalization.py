@@ -61,6 +61,8 @@ class BatchNormalization(Op):
 class InstanceNormalization(Op):
     epsilon: float = 1e-5
 
+    per_sample = True
+
     def forward(self, input: Tensor, scale: Tensor, b: Tensor) -> Tensor:
         # torch's instance_norm refuses a single element per channel.
         return torch.group_norm(input, input.shape[1], scale, b, self.epsilon)
@@ -119,6 +121,8 @@ class _Stashing(Op):
 @op
 class GroupNormalization(_Stashing):
     num_groups: int
+
+    per_sample = True
 
     def forward(self, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
         if self.stash_type == FLOAT:

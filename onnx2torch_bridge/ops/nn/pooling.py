@@ -180,7 +180,7 @@ def _image_axes(x: Tensor) -> Ints:
 
 @op
 class GlobalAveragePool(Op):
-    fresh = True
+    per_sample = fresh = True
 
     def forward(self, x: Tensor) -> Tensor:
         return x.mean(_image_axes(x), keepdim=True)

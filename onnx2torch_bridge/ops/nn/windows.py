@@ -284,6 +284,8 @@ class Sliding(Op):
     pads: tuple[int, ...] | None = None
     strides: tuple[int, ...] | None = None
 
+    per_sample = True
+
     def __post_init__(self) -> None:
         check_choice("auto_pad", self.auto_pad or "NOTSET", *_AUTO_PADS)
         self.declared_window = self._window(self.kernel_shape) if self.kernel_shape else None

@@ -1,0 +1,1 @@
+"""Frees sizes that an exporter baked in. `freeing.py` says how."""
