@@ -62,6 +62,40 @@ def nested_control_flow(weights_as_inputs):
     return make_model([node], feeds, ["last", "all"], weights), feeds
 
 
+def _language_model_cases():
+    tokens, gates, state = (1, 3, 4), (1, 3, 2), (1, 2, 2, 2)
+    packed = np.arange(32, dtype=np.uint8).reshape(4, 4, 2) * 7
+    routing = {"k": 2, "activation_type": "silu"}
+    return [
+        _node("CausalConvWithState", [tokens, (3, 1, 2), (3,), (1, 3, 1)], 2, activation="silu"),
+        _node("GatedAdd", [tokens, tokens, (1, 3, 1)]),
+        _node("GatedRMSNorm", [tokens, (2,), tokens]),
+        _node("LinearAttentionGate", [gates, (2,), (2,), gates], 2),
+        _node(
+            "LinearAttention",
+            [tokens, tokens, tokens, state, gates, gates],
+            2,
+            q_num_heads=2,
+            kv_num_heads=2,
+        ),
+        _node(
+            "GatedDeltaNet",
+            [(1, 3, 12), None, None, None, gates, gates, state, (2,), (2,)],
+            2,
+            gate_activation="softplus",
+            qk_l2_norm=1,
+        ),
+        _node(
+            "MRotaryEmbedding",
+            [tokens, np.arange(9).reshape(3, 1, 3), (9, 2), (9, 2)],
+            mrope_section=[1, 1, 0],
+            num_heads=1,
+        ),
+        _node("MoE", [tokens, (3, 4), (4, 2, 4), (4, 2), (4, 4, 2), (4, 4)], **routing),
+        _node("QMoE", [tokens, (3, 4), *[packed, (4, 4), (4, 4)] * 2], **routing),
+    ]
+
+
 def extra_cases():
     tokens, angles = (2, 3, 16), (8, 4)
     numbers = floats(6).tolist()
@@ -107,6 +141,10 @@ def extra_cases():
             kv_num_heads=1,
             do_rotary=1,
         ),
+        *_language_model_cases(),
+        _node("GroupNorm", [(1, 2, 2, 4), (4,), (4,)], groups=2, activation=1),
+        _node("SkipGroupNorm", [(1, 2, 2, 4), (4,), (4,), (1, 4), (4,)], 2, groups=2, activation=0),
+        _node("NhwcConv", [(1, 4, 4, 2), (3, 3, 3, 2), (3,)]),
         _node("LinearRegressor", [(2, 3)], domain=ML, coefficients=numbers, targets=2),
         _node(
             "LinearClassifier",

@@ -11,20 +11,70 @@ _LONGEST_CHUNK = 64
 """Memory grows with the square of a chunk's length."""
 
 
-@op
-class LinearAttention(Op):
+class Recurrence(Op):
     """For each token: state = exp(decay) * state + outer(key, update); output = query @ state."""
 
     chunk_size: int = 64
-    kv_num_heads: int
-    q_num_heads: int
     scale: float = 0.0
     update_rule: str = "gated_delta"
-    v_num_heads: int = 0
     outputs: int = 2
 
     def __post_init__(self) -> None:
         check_choice("update_rule", self.update_rule, "linear", "gated", "delta", "gated_delta")
+
+    def scan(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        state: Tensor | None,
+        decay: Tensor | None,
+        beta: Tensor | None,
+        recorded: int = 0,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The output, the last state, and along axis 2 the states after the last `recorded` tokens.
+
+        Each is in at least float32. `q`, `k` and `v` have their heads split, and the gates do not.
+        """
+        for word, name, given in (("gated", "decay", decay), ("delta", "beta", beta)):
+            if (word in self.update_rule) == (given is None):
+                verb = "needs" if given is None else "takes no"
+                raise ValueError(f"the update rule {self.update_rule!r} {verb} {name}")
+        v = widened(v)
+        batch, heads, length, width = v.shape
+        q, k = (repeat_heads(x.to(v), heads) for x in (q, k))
+        logs = torch.zeros_like(v[..., :1]) if decay is None else split_heads(decay.to(v), heads)
+        rates = None if beta is None else beta.to(v).transpose(1, 2).unsqueeze(3)
+        state = v.new_zeros(batch, heads, k.shape[3], width) if state is None else state.to(v)
+
+        # Each list starts with an empty piece, for a sequence without tokens.
+        results = [q[:, :, :0] @ repeat_heads(state, q.shape[1])]
+        history = [state.unsqueeze(2)[:, :, :0]]
+        step = min(max(self.chunk_size, 1), _LONGEST_CHUNK)
+        for start in range(0, length, step):
+            part = (slice(None), slice(None), slice(start, start + step))
+            chunk = _Chunk(state, k[part], logs[part])
+            updates = v[part] if rates is None else chunk.corrections(v[part], rates[part])
+            results.append(chunk.read(q[part], updates))
+            first_recorded = max(length - recorded - start, 0)
+            if recorded and first_recorded < updates.shape[2]:
+                states = chunk.states(updates, first_recorded)
+                history.append(states)
+            else:
+                states = chunk.states(updates, -1)
+            state = states[:, :, -1]
+        scale = self.scale or k.shape[3] ** -0.5
+        return torch.cat(results, 2) * scale, state, torch.cat(history, 2)
+
+
+@op
+class LinearAttention(Recurrence):
+    kv_num_heads: int
+    q_num_heads: int
+    v_num_heads: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         keys, most = self.kv_num_heads, self.v_num_heads or self.q_num_heads
         if min(keys, most) < 1 or most % keys:
             raise ValueError("the heads must be a positive multiple of kv_num_heads")
@@ -40,42 +90,16 @@ class LinearAttention(Op):
         decay: Tensor | None = None,
         beta: Tensor | None = None,
     ) -> Tensor | tuple[Tensor, ...]:
-        for word, name, given in (("gated", "decay", decay), ("delta", "beta", beta)):
-            if (word in self.update_rule) == (given is None):
-                verb = "needs" if given is None else "takes no"
-                raise ValueError(f"the update rule {self.update_rule!r} {verb} {name}")
-        heads = self.v_num_heads or self.kv_num_heads
-        q = repeat_heads(split_heads(widened(query), self.q_num_heads), heads)
-        k = repeat_heads(split_heads(widened(key), self.kv_num_heads), heads)
-        v = split_heads(widened(value), heads)
-        logs = torch.zeros_like(v[..., :1]) if decay is None else split_heads(decay.to(v), heads)
-        rates = None if beta is None else beta.to(v).transpose(1, 2).unsqueeze(3)
-        if past_state is None:
-            state = v.new_zeros(v.shape[0], heads, k.shape[3], v.shape[3])
-        else:
-            state = past_state.to(v)
-
-        # Each list starts with an empty piece, for a sequence without tokens.
-        results = [q[:, :, :0] @ repeat_heads(state, q.shape[1])]
-        history = [state.unsqueeze(2)[:, :, :0]]
-        step = min(max(self.chunk_size, 1), _LONGEST_CHUNK)
-        for start in range(0, v.shape[2], step):
-            part = (slice(None), slice(None), slice(start, start + step))
-            chunk = _Chunk(state, k[part], logs[part])
-            updates = v[part] if rates is None else chunk.corrections(v[part], rates[part])
-            results.append(chunk.read(q[part], updates))
-            states = chunk.states(updates, first=0 if self.outputs > 2 else -1)
-            state = states[:, :, -1]
-            if self.outputs > 2:
-                history.append(states)
-
-        scale = self.scale or k.shape[3] ** -0.5
-        output: Tensor = merge_heads(torch.cat(results, 2) * scale).to(query.dtype)
+        q = split_heads(query, self.q_num_heads)
+        k = split_heads(key, self.kv_num_heads)
+        v = split_heads(value, self.v_num_heads or self.kv_num_heads)
+        recorded = v.shape[2] if self.outputs > 2 else 0
+        y, state, history = self.scan(q, k, v, past_state, decay, beta, recorded)
+        output = merge_heads(y).to(query.dtype)
         if self.outputs == 1:
             return output
         dtype = query.dtype if past_state is None else past_state.dtype
-        trajectory = torch.cat(history, 2).transpose(1, 2)
-        return (output, state.to(dtype), trajectory.to(dtype))[: self.outputs]
+        return (output, state.to(dtype), history.transpose(1, 2).to(dtype))[: self.outputs]
 
 
 class _Chunk:

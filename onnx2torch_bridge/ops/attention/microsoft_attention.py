@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..base import MICROSOFT, Op, check_choice, op
+from ..base import MICROSOFT, HostInt, Op, check_choice, op
 from .scaled_dot_product import (
     Stage,
     appended,
@@ -106,7 +106,10 @@ class MicrosoftAttention(_Padded):
 
 @op(domain=MICROSOFT)
 class MultiHeadAttention(_Padded):
-    """Keys and values that already have a head axis are a cache, and get no bias."""
+    """Keys and values that already have a head axis are a cache, and get no bias.
+
+    With `past_sequence_length`, the past is a buffer of which that many rows are filled.
+    """
 
     def forward(
         self,
@@ -118,6 +121,8 @@ class MultiHeadAttention(_Padded):
         attention_bias: Tensor | None = None,
         past_key: Tensor | None = None,
         past_value: Tensor | None = None,
+        past_sequence_length: HostInt | None = None,
+        cache_indirection: Tensor | None = None,
     ) -> Tensor | tuple[Tensor, ...]:
         # The packed forms are (batch, length, heads, 3 or 2, width).
         if key is None:
@@ -130,11 +135,32 @@ class MultiHeadAttention(_Padded):
             x if x.ndim == 4 else split_heads(x if b is None else x + b, self.num_heads)
             for x, b in zip((query, key, value), biases, strict=True)
         )
-        k, v = appended(past_key, k), appended(past_value, v)
-        past = 0 if past_key is None else past_key.shape[2]
+        if past_key is None or past_value is None or past_sequence_length is None:
+            past = 0 if past_key is None else past_key.shape[2]
+            present = k, v = appended(past_key, k), appended(past_value, v)
+        else:
+            past, end = past_sequence_length, past_sequence_length + k.shape[2]
+            if past < 0 or end > past_key.shape[2]:
+                raise ValueError(f"rows {past} to {end} lie outside a cache of {past_key.shape[2]}")
+            present = (
+                past_key.slice_scatter(k, 2, past, end),
+                past_value.slice_scatter(v, 2, past, end),
+            )
+            k = appended(_from_beams(past_key[:, :, :past], cache_indirection), k)
+            v = appended(_from_beams(past_value[:, :, :past], cache_indirection), v)
         mask = self.mask(q, k, key_padding_mask, attention_bias, past)
         if self.outputs > 3:
             y, stages = attend_in_stages(q, k, v, mask, scale=self.scale or None)
-            return merge_heads(y), k, v, stages[Stage.MASKED].clamp(min=torch.finfo(y.dtype).min)
+            scores = stages[Stage.MASKED].clamp(min=torch.finfo(y.dtype).min)
+            return merge_heads(y), *present, scores
         y = merge_heads(attend(q, k, v, mask, self.scale or None))
-        return y if self.outputs == 1 else (y, k, v)[: self.outputs]
+        return y if self.outputs == 1 else (y, *present)[: self.outputs]
+
+
+def _from_beams(past: Tensor, sources: Tensor | None) -> Tensor:
+    """`sources` says, by sample, beam and position, which beam's cache holds that row."""
+    if sources is None:
+        return past
+    beams = torch.unflatten(past, 0, sources.shape[:2])
+    index = sources[:, :, None, : past.shape[2], None].long()
+    return beams.take_along_dim(index, 1).flatten(0, 1)

@@ -78,3 +78,39 @@ class MicrosoftRotaryEmbedding(_Rotary):
             position_ids = counted_from(position_ids.reshape(()), input.shape[-2])
         heads = self.num_heads or input.shape[-1] // (2 * cos_cache.shape[1])
         return self.turn(input, *rows_at(position_ids, cos_cache, sin_cache), heads)
+
+
+@op(domain=MICROSOFT)
+class MRotaryEmbedding(_Rotary):
+    """A token has a time, a row and a column, and each turns its own section of the pairs."""
+
+    is_packed_batching: int = 0
+    mrope_layout: int = 0
+    """0 puts the sections one after another, and 1 interleaves them."""
+    mrope_section: tuple[int, ...]
+    scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        check_choice("is_packed_batching", self.is_packed_batching, 0)
+        check_choice("mrope_layout", self.mrope_layout, 0, 1)
+        if len(self.mrope_section) != 3 or min(self.mrope_section) < 0:
+            raise ValueError(f"mrope_section is {self.mrope_section}, but must be three counts")
+
+    def forward(
+        self, input: Tensor, position_ids: Tensor, cos_cache: Fixed, sin_cache: Fixed
+    ) -> Tensor:
+        count = sum(self.mrope_section)
+        if cos_cache.shape[1] != count:
+            raise ValueError(f"mrope_section has {count} pairs, the tables {cos_cache.shape[1]}")
+        pairs = torch.arange(count, device=input.device)
+        positions = position_ids[self._sections(pairs)].movedim(0, 2)
+        cos, sin = (table[positions, pairs] * self.scale for table in (cos_cache, sin_cache))
+        return self.turn(input, cos, sin, self.num_heads)
+
+    def _sections(self, pairs: Tensor) -> Tensor:
+        """For each pair, 0 if the time turns it, 1 if the row does, and 2 if the column does."""
+        times, rows, columns = self.mrope_section
+        if self.mrope_layout == 0:
+            return (pairs >= times).long() + (pairs >= times + rows)
+        section = pairs % 3
+        return section * (pairs // 3 < torch.where(section == 1, rows, columns))

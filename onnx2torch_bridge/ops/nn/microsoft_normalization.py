@@ -1,4 +1,4 @@
-"""onnxruntime's normalisations with a sum in front."""
+"""onnxruntime's normalisations, which have a sum in front or a gate or activation behind."""
 
 import torch
 from torch import Tensor
@@ -7,6 +7,7 @@ from torch.nn import functional
 from ..base import MICROSOFT, Op, check_choice, op
 from ..precision import widened
 from .normalization import SimplifiedLayerNormalization, inverse_rms, moments
+from .windows import check_positive
 
 
 @op(domain=MICROSOFT, name="SimplifiedLayerNormalization")
@@ -94,3 +95,69 @@ class EmbedLayerNormalization(Op):
             return y
         is_token = torch.zeros_like(input_ids) if mask is None else mask == 1
         return (y, is_token.sum(1, dtype=torch.int32), total)[: self.outputs]
+
+
+@op(domain=MICROSOFT)
+class GatedRMSNorm(Op):
+    """Each run of as many elements as `scale` has is normalised alone, so heads need no reshape."""
+
+    activation: str = "silu"
+    epsilon: float = 1e-5
+
+    fresh = True
+
+    def __post_init__(self) -> None:
+        check_choice("activation", self.activation, "silu", "swish", "sigmoid")
+
+    def forward(self, x: Tensor, scale: Tensor, gate: Tensor) -> Tensor:
+        heads = torch.unflatten(widened(x), -1, (x.shape[-1] // scale.shape[0], scale.shape[0]))
+        y = functional.rms_norm(heads, scale.shape, widened(scale), self.epsilon).flatten(-2)
+        activate = torch.sigmoid if self.activation == "sigmoid" else functional.silu
+        return (y * activate(widened(gate))).to(x.dtype)
+
+
+class _GroupNorm(Op):
+    activation: int
+    """1 adds a SiLU."""
+    channels_last: int = 1
+    epsilon: float = 1e-5
+    groups: int
+
+    fresh = True
+
+    def __post_init__(self) -> None:
+        check_choice("activation", self.activation, 0, 1)
+        check_choice("channels_last", self.channels_last, 0, 1)
+        check_positive("groups", self.groups)
+
+    def normalise(self, x: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
+        # Half-precision models keep gamma and beta in float32.
+        axis, wide = -1 if self.channels_last else 1, widened(x)
+        y = torch.group_norm(
+            wide.movedim(axis, 1), self.groups, gamma.to(wide), beta.to(wide), self.epsilon
+        )
+        return (functional.silu(y) if self.activation else y).movedim(1, axis).to(x.dtype)
+
+
+@op(domain=MICROSOFT)
+class GroupNorm(_GroupNorm):
+    def forward(self, x: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
+        return self.normalise(x, gamma, beta)
+
+
+@op(domain=MICROSOFT)
+class SkipGroupNorm(_GroupNorm):
+    """The outputs are the result and the sum. A `skip` of rank 2 applies to every pixel."""
+
+    outputs: int = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("channels_last", self.channels_last, 1)
+
+    def forward(
+        self, x: Tensor, gamma: Tensor, beta: Tensor, skip: Tensor, bias: Tensor | None = None
+    ) -> Tensor | tuple[Tensor, ...]:
+        total = _sum(x, skip[:, None, None] if skip.ndim == 2 else skip, bias)
+        y = self.normalise(total, gamma, beta)
+        return y if self.outputs == 1 else (y, total)

@@ -38,7 +38,7 @@ class MatMulNBits(Op):
         check_choice("bits", self.bits, 2, 4, 8)
         check_choice("accuracy_level", self.accuracy_level, *range(5))
         check_choice("weight_prepacked", self.weight_prepacked, 0)
-        _check_block_size(self.block_size)
+        check_block_size(self.block_size)
         self.blocks = (self.K + self.block_size - 1) // self.block_size
         self.suits_int8 = self.block_size <= 256 if self.bits > 2 else 32 <= self.block_size <= 128
 
@@ -56,7 +56,7 @@ class MatMulNBits(Op):
             return y if bias is None else y + bias
         has_float_zeros = zero_points is not None and zero_points.is_floating_point()
         if self.accuracy_level == 4 and self.suits_int8 and g_idx is None and not has_float_zeros:
-            a = self._rounded_to_int8(a)
+            a = rounded_to_int8(a, self.block_size)
         b = b.reshape(self.N, self.blocks, self.block_size * self.bits // 8)
         scales = widened(scales).reshape(self.N, self.blocks, 1)
         zeros = self._zeros(zero_points, scales)
@@ -67,15 +67,6 @@ class MatMulNBits(Op):
         ]
         y = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
         return y if bias is None else y + bias
-
-    def _rounded_to_int8(self, a: Tensor) -> Tensor:
-        """The gradient passes straight through."""
-        padded = functional.pad(widened(a.detach()), (0, -self.K % self.block_size))
-        blocks = torch.unflatten(padded, -1, (self.blocks, self.block_size))
-        peak = blocks.abs().amax(-1, keepdim=True)
-        levels = (blocks * (torch.full_like(peak, 127) / peak)).nan_to_num(0, 0, 0).round()
-        rounded = (levels * (peak / 127)).flatten(-2)[..., : self.K]
-        return rounded.to(a.dtype) + (a - a.detach())
 
     def _zeros(self, zero_points: Tensor | None, scales: Tensor) -> Tensor:
         if zero_points is None:
@@ -107,7 +98,7 @@ class GatherBlockQuantized(Op):
     def __post_init__(self) -> None:
         check_choice("bits", self.bits, 2, 4, 8)
         if self.block_size:
-            _check_block_size(self.block_size)
+            check_block_size(self.block_size)
 
     def forward(
         self, data: Fixed, indices: Tensor, scales: Fixed, zero_points: Fixed | None = None
@@ -138,6 +129,17 @@ class GatherBlockQuantized(Op):
         return y.to(scales.dtype).reshape(y.shape[:axis] + indices.shape + y.shape[axis + 1 :])
 
 
-def _check_block_size(block_size: int) -> None:
+def rounded_to_int8(a: Tensor, block_size: int) -> Tensor:
+    """Each block of the last axis, on a grid of its own. The gradient passes straight through."""
+    width = a.shape[-1]
+    padded = functional.pad(widened(a.detach()), (0, -width % block_size))
+    blocks = torch.unflatten(padded, -1, (padded.shape[-1] // block_size, block_size))
+    peak = blocks.abs().amax(-1, keepdim=True)
+    quantised = (blocks * (torch.full_like(peak, 127) / peak)).nan_to_num(0, 0, 0).round()
+    rounded = (quantised * (peak / 127)).flatten(-2)[..., :width]
+    return rounded.to(a.dtype) + (a - a.detach())
+
+
+def check_block_size(block_size: int) -> None:
     if block_size < 16 or block_size & (block_size - 1):
         raise ValueError(f"block_size is {block_size}, but must be a power of 2, from 16")

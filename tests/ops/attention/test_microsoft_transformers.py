@@ -6,9 +6,8 @@ from onnx import helper
 from torch import nn
 
 import onnx2torch_bridge as bridge
-from onnx2torch_bridge.compare import Tolerance
+from onnx2torch_bridge.errors import UnsupportedError
 from tests.helpers import (
-    TIGHT,
     assert_matches_onnxruntime,
     assert_same,
     floats,
@@ -18,30 +17,7 @@ from tests.helpers import (
     run_bridge,
     run_onnxruntime,
 )
-
-MICROSOFT = "com.microsoft"
-both_types = pytest.mark.parametrize(
-    ("dtype", "tolerance"), [(np.float32, TIGHT), (np.float16, Tolerance(rtol=1e-2, atol=5e-3))]
-)
-
-
-def int32(*values):
-    return np.array(values, np.int32)
-
-
-def build(op_type, inputs, attributes=None, dtype=np.float32, **options):
-    """Tuples among the inputs are the shapes of random tensors."""
-    arrays = [
-        floats(*each, seed=seed, dtype=dtype) if isinstance(each, tuple) else each
-        for seed, each in enumerate(inputs)
-    ]
-    while arrays[-1] is None:
-        arrays.pop()
-    return node_model(op_type, arrays, attributes, domain=MICROSOFT, **options)
-
-
-def check(*arguments, tolerance=TIGHT, **options):
-    assert_matches_onnxruntime(*build(*arguments, **options), tolerance)
+from tests.ops.microsoft_support import MICROSOFT, both_types, build, check, int32
 
 
 @both_types
@@ -254,16 +230,14 @@ def test_rotary_tables_do_not_train():
     ("op_type", "inputs", "attributes", "message"),
     [
         ("Attention", [(1, 2, 4), (4, 12)], {"num_heads": 1, "do_rotary": 1}, "do_rotary"),
-        ("MultiHeadAttention", [(1, 2, 4), *[None] * 7, int32(1)], {"num_heads": 1}, "9 inputs"),
         ("RotaryEmbedding", [(1, 2, 4), ints(0), (3, 2), (3, 2)], {"scale": 2.0}, "scale"),
         ("SkipLayerNormalization", [(1, 2, 4), (2, 4), (4,)], {"axis": 1}, "axis"),
         *(
             ("GroupQueryAttention", step_inputs("token"), HEADS | {name: value}, name)
             for name, value in [("k_quant_type", "PER_TENSOR"), ("sliding_window_cache", 1)]
         ),
-        ("GroupQueryAttention", [*step_inputs("token"), *[None] * 7, (16,)], HEADS, "15 inputs"),
     ],
 )
 def test_refusals(op_type, inputs, attributes, message):
-    with pytest.raises(bridge.BridgeError, match=message):
+    with pytest.raises(UnsupportedError, match=message):
         bridge.convert(build(op_type, inputs, attributes)[0])
