@@ -10,10 +10,12 @@ import onnx_ir as ir
 
 from ..errors import InvalidModelError, UnsupportedError
 from ..ir_tools.cleanup import is_result
-from ..ir_tools.editing import is_custom, label, walk
+from ..ir_tools.editing import convention_of, is_custom, label, walk
 from ..ir_tools.schemas import NEWEST_OPSETS, REQUIRED, attribute_types, newest_schema, schema_at
+from ..ir_tools.wrappers import given_inputs
 from ..ops.base import BRIDGE
 from ..ops.registry import find
+from ..opsets.retired import is_retired
 from ..opsets.upgrade import has_adapter
 from ..reading.tensors import read_array
 from .gradient_bodies import has_gradient_body
@@ -55,13 +57,24 @@ def is_known_operator(domain: str, op_type: str) -> bool:
 # Constants become values, and sizes are read on the host.
 _WITHOUT_CLASS = {("", "Constant"), ("", "Shape"), ("", "Size")}
 
+# onnxruntime's optimiser writes these for the machine that it runs on.
+_MACHINE_DOMAINS = ("com.microsoft.nchwc", "com.ms.internal.nhwc")
+
 
 def check_support(model: ir.Model) -> None:
+    """Also settles the opset of each domain that the file uses and does not import."""
     nodes = [node for node in walk(model.graph) if not is_custom(node)]
+    _import_missing_opsets(model, nodes)
     opsets = {(node.domain, node.version) for node in nodes}
     for domain, opset in opsets:
         if domain in NEWEST_OPSETS:
             _check_opset(domain, opset)
+    if tied := next((node for node in nodes if node.domain in _MACHINE_DOMAINS), None):
+        raise UnsupportedError(
+            f"onnxruntime saved this file with operators for one kind of machine: {label(tied)} "
+            f"is of domain {tied.domain!r}. Convert the original file, or save it again with "
+            "SessionOptions.graph_optimization_level set to ORT_ENABLE_EXTENDED or lower."
+        )
     if missing := unsupported_operators(model.graph):
         example = missing[0]
         raise UnsupportedError(
@@ -72,6 +85,24 @@ def check_support(model: ir.Model) -> None:
         )
     for node in nodes:
         _check_against_schema(node, node.version or 0)
+
+
+def _import_missing_opsets(model: ir.Model, nodes: list[ir.Node]) -> None:
+    """onnxruntime runs such files. The newest opset that has all of these nodes is meant."""
+    for domain in filter(None, NEWEST_OPSETS):
+        if users := [node for node in nodes if node.domain == domain and node.version is None]:
+            opsets = range(NEWEST_OPSETS[domain], 0, -1)
+            fitting = (opset for opset in opsets if all(_exists_at(node, opset) for node in users))
+            model.opset_imports.setdefault(domain, next(fitting, opsets[0]))
+            for node in users:
+                node.version = model.opset_imports[domain]
+
+
+def _exists_at(node: ir.Node, opset: int) -> bool:
+    schema = schema_at(node.domain, node.op_type, opset)
+    if schema is None or schema.deprecated:
+        return False
+    return node.attributes.keys() <= attribute_types(schema).keys()
 
 
 def _check_opset(domain: str, opset: int | None) -> None:
@@ -98,6 +129,14 @@ def _check_against_class(node: ir.Node) -> None:
         annotation = annotations.get(name) or annotations.get(name + "_")
         if annotation is not None and not _fits(given.value, annotation):
             raise InvalidModelError(f"In {label(node)}, the attribute {name!r} has the wrong type.")
+    takes = convention_of(node)
+    if takes and not takes.variadic and len(given_inputs(node)) > len(takes.slots):
+        # onnxruntime adds inputs to its operators without a new opset, so the file may be valid.
+        raise UnsupportedError(
+            f"There are {len(given_inputs(node))} inputs on {label(node)}, and only the first "
+            f"{len(takes.slots)} have a translation: {', '.join(takes.input_names)}. "
+            "Override the operator with @bridge.register_op."
+        )
 
 
 def _fits(value: object, annotation: Any) -> bool:
@@ -112,6 +151,8 @@ def _fits(value: object, annotation: Any) -> bool:
 
 
 def _check_against_schema(node: ir.Node, opset: int) -> None:
+    if is_retired(node):
+        return  # Its adapter checks it.
     # Some exporters use an operator under an opset that predates it.
     schema = schema_at(node.domain, node.op_type, opset) or newest_schema(node.domain, node.op_type)
     if schema is None:

@@ -11,6 +11,7 @@ from onnx.backend.test.loader import load_model_tests
 from onnx2torch_bridge.ir_tools.schemas import newest_schema
 from onnx2torch_bridge.ops.base import BRIDGE
 from onnx2torch_bridge.ops.registry import built_in
+from onnx2torch_bridge.opsets.retired import RETIRED_BEFORE
 from tests.conformance.suite import EXPECTED_FAILURES, RANDOM_CASES
 
 ROOT = Path(__file__).parents[2]
@@ -60,9 +61,15 @@ def render():
     for domain, name in sorted(built_in()):
         if domain != BRIDGE and newest_schema(domain, name) is None:
             others[domain].append(name)
-    lines += ["", "## onnxruntime's own operators", "", "These are tested against onnxruntime.", ""]
+    oracles = (
+        "These are tested against onnxruntime. Where it has no CPU kernel, they are tested "
+        "against the PyTorch model that they stand for."
+    )
+    lines += ["", "## onnxruntime's own operators", "", oracles, ""]
     for domain, names in others.items():
         lines.append(f"- {f'`{domain}`' if domain else 'The default domain'}: {', '.join(names)}")
+    retired = ", ".join(sorted(RETIRED_BEFORE))
+    lines += ["", "## Retired operators", "", f"These become standard operators: {retired}."]
     return "\n".join(lines) + "\n"
 
 
