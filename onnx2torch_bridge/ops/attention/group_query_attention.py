@@ -110,6 +110,8 @@ class GroupQueryAttention(Op):
                 raise ValueError("past_key or past_value is missing")
             present = [k, v]
         elif self.sliding_window_cache:
+            if k.shape[2] < q.shape[2] and q.shape[2] > 1:  # Their keys may have been dropped.
+                raise ValueError("with sliding_window_cache, each query needs a new key")
             capacity = past_key.shape[2]
             before, after = (self._evicted(count, capacity) for count in (cached, lengths))
             # From here on, positions count from the first row of the past.

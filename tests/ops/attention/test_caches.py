@@ -83,6 +83,12 @@ def test_a_windowed_cache_must_hold_the_window():
         run_bridge(model, feeds)
 
 
+def test_several_queries_cannot_read_the_windowed_cache_of_another_layer():
+    inputs = [(1, 2, 64), (1, 0, 32), (1, 0, 32), *step(2, 3, [6])[3:]]
+    with pytest.raises(bridge.BridgeError, match="each query needs a new key"):
+        run_bridge(*build("GroupQueryAttention", inputs, WINDOWED, outputs=3))
+
+
 @pytest.mark.parametrize(("attributes", "held"), [(HEADS, 12), (WINDOWED, 4)])
 def test_padded_chunks(attributes, held):
     lengths, tokens = [9, 2, 5], [3, 2, 0]
