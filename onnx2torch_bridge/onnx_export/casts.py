@@ -7,12 +7,13 @@ from ..ir_tools.editing import (
     attribute,
     element_type,
     input_at,
+    is_op,
     set_input,
     subgraphs,
     walk,
 )
 from ..ir_tools.schemas import schema_at
-from ..ops.base import MICROSOFT
+from ..ops.base import MICROSOFT, ML
 from ..ops.dtypes import FLOAT, STANDARD_FLOATS
 from ..opsets.downgrade import type_text, typed_inputs, typed_outputs
 from ..passes.fusions.matching import follow_with
@@ -66,6 +67,9 @@ def cast_around_float32_operators(graph: ir.Graph, opsets: dict[str, int], cast_
 
 
 def _slots(node: ir.Node, opset: int) -> tuple[Slots, Slots]:
+    splits = attribute(node, "nodes_splits") if is_op(node, "TreeEnsemble", domain=ML) else None
+    if splits is not None and splits.dtype == FLOAT:  # Its input must have their type.
+        return [(node.inputs[0], {_FLOAT32})], [(node.outputs[0], {_FLOAT32})]
     if schema := schema_at(node.domain, node.op_type, opset):
         return list(typed_inputs(node, schema)), list(typed_outputs(node, schema))
     # onnx has no schemas for onnxruntime's operators. Of those, the 8-bit ones need float32.

@@ -42,11 +42,6 @@ def _align_second_input(node: ir.Node, axis: int) -> None:
     set_input(node, 1, add("Reshape", node.inputs[1], shape, allowzero=1))
 
 
-@adapter("Gemm", before=7)
-def _always_broadcast(node: ir.Node) -> None:
-    node.attributes.pop("broadcast", None)
-
-
 @adapter("Clip", before=11)
 def _write_out_bounds(node: ir.Node) -> None:
     """A bound left out was the limit of float32, whatever the type of the data."""

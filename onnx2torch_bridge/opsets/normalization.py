@@ -8,6 +8,7 @@ from ..ir_tools.editing import (
     attribute,
     input_at,
     rank,
+    set_attribute,
 )
 from ..ops.base import MICROSOFT
 from .downgrade import Inexpressible, downgrade
@@ -116,3 +117,9 @@ def _scale_each_channel_apart(node: ir.Node) -> None:
     shape = [-1] + [1] * (count - 2)
     y = add("Mul", add("Reshape", y, add("Shape", x)), add("Reshape", scale, shape))
     rewrite.replace(add("Add", y, add("Reshape", bias, shape)))
+
+
+@downgrade("MeanVarianceNormalization", before=29)
+def _write_out_axes(node: ir.Node) -> None:
+    """onnx's checker does not find their default."""
+    set_attribute(node, "axes", attribute(node, "axes", (0, 2, 3)))

@@ -69,6 +69,11 @@ def test_a_loop_whose_counts_have_rank_one(condition, is_given):
     check(bridge.convert(parsed(text, 11)), feeds)
 
 
+def test_a_default_that_the_checker_overlooks_is_written_out():
+    model, feeds = node_model("MeanVarianceNormalization", [floats(2, 3, 4, 5)], opset=13)
+    check(bridge.convert(model), feeds)
+
+
 def test_topk_whose_k_was_an_attribute():
     model, feeds = node_model("TopK", [floats(3, 4)], {"k": 2}, outputs=2, opset=8)
     check(bridge.convert(model), feeds)
