@@ -74,6 +74,14 @@ def test_a_default_that_the_checker_overlooks_is_written_out():
     check(bridge.convert(model), feeds)
 
 
+def test_half_attention_scales_before_its_product_can_overflow():
+    g = attention_graph()
+    g.feeds = {name: x.astype(np.float16) for name, x in g.feeds.items()}
+    g.dtype = np.float16
+    exported = check(bridge.convert(g.model(attention(g))), g.feeds, HALF)
+    assert [node.op_type for node in exported.graph.node][:3] == ["Mul", "Transpose", "MatMul"]
+
+
 def test_topk_whose_k_was_an_attribute():
     model, feeds = node_model("TopK", [floats(3, 4)], {"k": 2}, outputs=2, opset=8)
     check(bridge.convert(model), feeds)

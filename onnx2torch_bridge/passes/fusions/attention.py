@@ -22,6 +22,7 @@ from ...ir_tools.editing import (
 )
 from ...ir_tools.numbers import constant_of
 from ...ops.base import BRIDGE
+from ...ops.dtypes import FLOAT16
 from ...opsets.attention import spread_over_keys
 from .fuse import decomposition, fusion
 from .matching import Match, float_type, follow_with, is_overridden, number, replace
@@ -69,8 +70,11 @@ def decompose_attention(node: ir.Node) -> None:
     before = keys.producer() if keys else None
     if before and before.op_type == "Transpose" and attribute(before, "perm"):
         keys, perm = before.inputs[0], attribute(before, "perm")
+    scale = attribute(node, "scale")
+    if kind == FLOAT16 and scale < 1:  # The unscaled product could overflow.
+        query, scale = add("Mul", query, constant_of(scale, kind)), 1
     scores = add("MatMul", query, add("Transpose", keys, perm=(*perm[:-2], perm[-1], perm[-2])))
-    if (scale := attribute(node, "scale")) != 1:
+    if scale != 1:
         scores = add("Div", scores, constant_of(1 / scale, kind))
     # Add needs neither the axis for heads nor the broadcast that fusion gave the mask.
     while mask and (step := mask.producer()) and _was_added_to_mask(step, node):
