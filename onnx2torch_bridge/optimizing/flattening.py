@@ -127,8 +127,8 @@ class Flattener:
 
 def _refuse_hidden_code(module: fx.GraphModule) -> None:
     """Code that runs around the graph's nodes would be lost without a word."""
-    is_ours = type(module).forward.__code__.co_filename == inspect.getfile(Subgraph)
-    if "forward" in vars(module) or not is_ours:
+    code = getattr(type(module).forward, "__code__", None)
+    if "forward" in vars(module) or not code or code.co_filename != inspect.getfile(Subgraph):
         raise InputError(
             "The model's forward was replaced, and optimize reads only its graph. Restore "
             "forward, and put your code in a forward hook or around the optimized module."

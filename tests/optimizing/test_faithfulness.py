@@ -13,11 +13,12 @@ import onnx2torch_bridge as bridge
 from onnx2torch_bridge.compare import Tolerance
 from onnx2torch_bridge.errors import InputError, UnsupportedError
 from onnx2torch_bridge.optimizing import module as optimized_module
+from onnx2torch_bridge.optimizing.backends.inductor import Compiled
 from onnx2torch_bridge.optimizing.kernels import winograd
 from tests.helpers import assert_same, floats, ints, make_model, node_model, shared
-from tests.optimizing.support import CALLS, run, step_names
+from tests.optimizing.support import CALLS, run, segments, step_names
 from tests.optimizing.test_optimize import block
-from tests.optimizing.test_options import residual_block
+from tests.optimizing.test_options import needs_compiler, residual_block
 
 LAYERS = {
     "3x3": ("Conv", (16, 16, 3, 3), {"pads": [1] * 4}),
@@ -90,6 +91,7 @@ def test_nan_and_infinity_spread_no_further_in_a_residual_block(compile, monkeyp
 def test_nan_survives_attention(place):
     mask = np.where(floats(2, 1, 96, 100) > 0, -np.inf, 0).astype(np.float32)
     inputs = [floats(2, 4, 96, 8), floats(2, 4, 100, 8), floats(2, 4, 100, 8), mask]
+    mask[:, :, 3] = -np.inf  # A query that sees no key.
     inputs[place] = spoiled(inputs[place], np.nan)
     assert_as_converted(*node_model("Attention", inputs, opset=24))
 
@@ -134,6 +136,30 @@ def test_a_shift_that_rounds_is_not_folded_away(layer, shift, size, is_before):
     fast = bridge.optimize(plain)
     for _ in range(CALLS):
         assert np.array_equal(run(fast, feeds)[0], run(plain, feeds)[0])
+
+
+@needs_compiler
+@pytest.mark.exhaustive
+def test_compiled_code_keeps_nan_and_rounding():
+    nodes = [
+        make_node("Conv", ["x", "w"], ["a"]),
+        make_node("LeakyRelu", ["a"], ["b"]),
+        make_node("Conv", ["b", "w"], ["c"]),
+        make_node("Relu", ["c"], ["d"]),
+        make_node("MaxPool", ["d"], ["e"], kernel_shape=[2, 2]),
+        make_node("Conv", ["e", "w"], ["f"]),
+        make_node("Clip", ["f", "zero", "six"], ["y"]),
+        make_node("Add", ["x", "large"], ["g"]),
+        make_node("Sub", ["g", "large"], ["whole"]),
+        make_node("Exp", ["whole"], ["h"]),
+        make_node("Log", ["h"], ["z"]),
+    ]
+    numbers = {"zero": np.float32(0), "six": np.float32(6), "large": np.float32(12582912)}
+    x, weights = floats(1, 16, 20, 24), {"w": floats(16, 16, 3, 3) / 12} | numbers
+    model = make_model(nodes, {"x": x}, ["y", "z"], weights)
+    fast = assert_as_converted(model, {"x": x}, {"x": spoiled(x, np.nan)}, compile=True)
+    (shortcut,) = segments(fast)[0].shortcuts._entries.values()
+    assert any(isinstance(each, Compiled) for each in shortcut.__globals__.values())
 
 
 def test_adding_zeros_still_clears_the_sign_of_zero():

@@ -10,7 +10,7 @@ from onnx.helper import make_node
 import onnx2torch_bridge as bridge
 from onnx2torch_bridge.errors import NodeError, UnsupportedError
 from onnx2torch_bridge.optimizing.backends import inductor as compiling
-from onnx2torch_bridge.optimizing.backends import onednn
+from onnx2torch_bridge.optimizing.backends import onednn, private
 from onnx2torch_bridge.optimizing.kernels import winograd
 from tests.helpers import assert_same, floats, ints, make_model, run_onnxruntime
 from tests.optimizing.support import CALLS, assert_optimizes, cosine, run
@@ -131,3 +131,14 @@ def test_a_failure_to_compile_is_explained(monkeypatch):
     monkeypatch.setattr(compiling, "_by_inductor", lambda *args: 1 / 0)
     with pytest.raises(UnsupportedError, match="Without compile=True"):
         assert_optimizes(*encoder(), compile=True)
+
+
+def test_without_the_compilers_private_names_it_runs_uncompiled(compilations, monkeypatch):
+    monkeypatch.setattr(private, "find", lambda path: None)
+    monkeypatch.setattr(private, "compiler", private.compiler.__wrapped__)
+    for kernels in ("onednn", "int8", "blocks"):  # Keeps their caches from seeing the loss.
+        monkeypatch.setattr(private, kernels, lambda: None)
+    monkeypatch.setattr(onednn, "has_kernels", lambda dtype: False)
+    with pytest.warns(UserWarning, match="compile=True does nothing"):
+        assert_optimizes(*encoder(), compile=True)
+    assert not compilations

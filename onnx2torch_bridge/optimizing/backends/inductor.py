@@ -83,7 +83,9 @@ def _by_inductor(function: Callable[..., Any], args: Sequence[Tensor]) -> Any:
             torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device) for x in args
         ]
     on_cpu = all(x.is_cpu for x in args)
-    settings = inductor.configured({**_SETTINGS, "cpp_wrapper": on_cpu})
+    wanted = {**_SETTINGS, "cpp_wrapper": on_cpu}
+    known = {name: value for name, value in wanted.items() if hasattr(inductor.config, name)}
+    settings = inductor.config.patch(known)
     with settings, inductor.set_fake_mode(mode), inductor.tracing(inductor.TracingContext(mode)):
         with mode, inductor.python_dispatcher():
             graph = make_fx(torch.func.functionalize(function), inductor.decompositions())(*fakes)

@@ -62,7 +62,7 @@ def compiler() -> Any:
         python_dispatcher="torch._dispatch.python:enable_python_dispatcher",
         TracingContext="torch._guards:TracingContext",
         tracing="torch._guards:tracing",
-        configured="torch._inductor.config:patch",
+        config="torch._inductor.config:",
         compile_graph="torch._inductor.compile_fx:compile_fx_inner",
         decompositions="torch._inductor.decomposition:select_decomp_table",
         set_fake_mode="torch._inductor.virtualized:V.set_fake_mode",

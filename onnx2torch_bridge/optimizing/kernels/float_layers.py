@@ -150,13 +150,8 @@ class Convolution(Layer):
         if x.ndim != self.weight.ndim:
             raise ValueError(f"the input has rank {x.ndim}, and the weight {self.weight.ndim}")
         shape = self.output_shape(x)
-        fits = x.shape[1] == self.in_channels and min(shape) > 0
-        if (
-            x.ndim > 4
-            or not fits
-            or self._meets_a_fault(x, shape)
-            or not onednn.supports(x, self.weight)
-        ):
+        fits = x.ndim <= 4 and x.shape[1] == self.in_channels and min(shape) > 0
+        if not fits or self._meets_a_fault(x, shape) or not onednn.supports(x, self.weight):
             return self.finish(self._plain(x), residual)
         is_alike = residual is None or (residual.shape, residual.dtype) == (shape, x.dtype)
         if self._is_tiny(shape):
@@ -164,13 +159,8 @@ class Convolution(Layer):
         if x.ndim == 3 and not self.is_pointwise and not is_recording():
             y = self._fast(_lengthened(x), activate=residual is None)[..., : shape[2]]
             return y if residual is None else self.finish(y, residual)
-        if (
-            self.suits_winograd
-            and may_compile()
-            and is_alike
-            and winograd.pays(shape)
-            and self.is_finite
-        ):
+        may_tile = self.suits_winograd and may_compile() and self.is_finite
+        if may_tile and is_alike and winograd.pays(shape):
             return self._by_winograd(x, residual)
         if residual is None:
             return self._fast(x, activate=True)
