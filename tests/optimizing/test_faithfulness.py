@@ -139,8 +139,8 @@ def test_a_shift_that_rounds_is_not_folded_away(layer, shift, size, is_before):
 
 
 @needs_compiler
-@pytest.mark.exhaustive
-def test_compiled_code_keeps_nan_and_rounding():
+def test_compiled_code_keeps_nan_and_rounding(monkeypatch):
+    monkeypatch.setattr("onnx2torch_bridge.optimizing.backends.inductor._FEWEST_STEPS", 1)
     nodes = [
         make_node("Conv", ["x", "w"], ["a"]),
         make_node("LeakyRelu", ["a"], ["b"]),

@@ -17,6 +17,7 @@ _SETTINGS = {
     "fx_graph_cache": False,  # Its key would hash every weight. Built C++ is cached anyway.
     "assert_indirect_indexing": False,  # Only constant indices are compiled.
     "size_asserts": False,  # Callers have compared the sizes.
+    "pattern_matcher": False,  # It would put ReLU back inside oneDNN's layers, which lose NaN.
     # By default, a sum of six terms is already split over several passes through memory.
     "realize_reads_threshold": 32,
     "realize_acc_reads_threshold": 32,
