@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..module.calling import is_same_kind
-from ..module.converted import cast_carefully, sparing
+from ..module.casting import careful
 from ..reading.signature import fits
 
 
@@ -21,8 +20,7 @@ class CarefulModule(nn.Module):
     """Under `half()` and the like, mask constants stay finite and float8 weights stay float8."""
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        fn = sparing(self, partial(cast_carefully, fn))
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        super()._apply(careful(self, fn), recurse)  # type: ignore[no-untyped-call]
         return self
 
 

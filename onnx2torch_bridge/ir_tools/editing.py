@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from enum import StrEnum
 from typing import Any
 
 import onnx_ir as ir
@@ -22,6 +23,19 @@ constructor's keywords, and the inputs after the first are its weight, bias and 
 _SMALL = 1024
 
 
+class Role(StrEnum):
+    """What a constant is in the module. Where several apply, the first does."""
+
+    PARAMETER = "parameter"
+    BUFFER = "buffer"
+    CONSTANT = "constant"
+    """Part of the program, and so not in the state_dict."""
+
+
+Move = tuple[Any, ...]
+"""The name of a tensor's method that moves its elements, and plain arguments for it."""
+
+
 class Constant(ir.Value):
     """A value known before running. It belongs to no graph, so every graph may use it."""
 
@@ -37,8 +51,16 @@ class Constant(ir.Value):
         self.from_initializer = False
         self.original_name = name
         """Its name before an exporter transposed or reshaped it, where the file tells."""
-        self.was_learned: bool | None = None
-        """Whether it stems from a parameter, where the file tells."""
+        self.given_role: Role | None = None
+        """Where the file or the user tells."""
+        self.role_is_final = False
+        """Whether the user chose it, or a module that was exported had it."""
+        self.may_differ = False
+        """Whether another checkpoint of the same architecture may have other values here."""
+        self.is_state = False
+        """Whether it is in the state_dict, so that no pass may build its values into the graph."""
+        self.source, self.moves = self, tuple[Move, ...]()
+        """The constant that it was made from by `moved`, and how."""
         self.mapped = False
         """Whether the module keeps `data` as it is, in place of a contiguous copy."""
         self.may_be_weight = False
@@ -56,13 +78,27 @@ class Constant(ir.Value):
         other = Constant(data, self.element_type, self.name)
         other.from_initializer, other.mapped = self.from_initializer, self.mapped
         other.may_be_weight, other.trainable = self.may_be_weight, self.trainable
-        other.original_name = self.original_name
+        other.original_name, other.given_role = self.original_name, self.given_role
+        other.role_is_final = self.role_is_final
+        other.may_differ, other.is_state = self.may_differ, self.is_state
+        return other
+
+    def moved(self, *moves: Move) -> "Constant":
+        """The same weight in another layout, or a part of it. Use it in place of this one."""
+        other = self.rearranged(apply_moves(self.tensor, moves))
+        other.source, other.moves = self.source, (*self.moves, *moves)
         return other
 
 
+def apply_moves(tensor: torch.Tensor, moves: Iterable[Move]) -> torch.Tensor:
+    for method, *arguments in moves:
+        tensor = getattr(tensor, method)(*arguments)
+    return tensor
+
+
 def literal(value: ir.Value | None) -> Any:
-    """A small constant that does not train, as a number or nested lists; else None."""
-    if not isinstance(value, Constant) or value.trainable:
+    """A small constant that is not state, as a number or nested lists; else None."""
+    if not isinstance(value, Constant) or value.is_state:
         return None
     data = value.data
     if not isinstance(data, torch.Tensor) or data.is_meta or data.numel() > _SMALL:

@@ -22,12 +22,14 @@ from ..ir_tools.editing import (
     walk,
 )
 from ..ir_tools.wrappers import build_wrapper, given_inputs, in_slot, wants_host
+from ..module.casting import mark_float32
 from ..module.converted import ConvertedModule, Subgraph
 from ..module.origin import ELEMENT_TYPE, INPUT, ORIGIN, ModelInfo, Origin
 from ..ops import dtypes
 from ..ops.base import Slot
 from ..ops.host import ToHost, ToTensor
 from ..ops.registry import find
+from ..passes.defaults import optional_input
 from ..passes.folding import is_quantised
 from ..reading.signature import Signature
 from . import naming
@@ -43,11 +45,28 @@ def lower(model: ir.Model, signature: Signature, device: torch.device) -> Conver
     for value, entry in zip(model.graph.inputs, signature.inputs.items(), strict=True):
         builder.values[value] = placeholder = builder.placeholder(entry[0])
         placeholder.meta[INPUT] = entry
+    for node in model.graph:
+        if optional := optional_input(node):
+            builder.given[node] = placeholder = builder.placeholder(optional[0])
+            placeholder.args = (None,)
+            placeholder.meta[INPUT] = optional
     results = builder.run(model.graph)
     module = builder.finish(ConvertedModule, results[0] if len(results) == 1 else tuple(results))
     module._signature = signature
     module.onnx_info = ModelInfo.of(model)
+    if _is_mostly_16_bit(module, signature):
+        module._mixes_precision = True
+        mark_float32(module)
     return module.eval()
+
+
+def _is_mostly_16_bit(module: nn.Module, signature: Signature) -> bool:
+    """By its largest weight, or else its inputs. Such a file's float32 parts are deliberate."""
+    largest = max(module.parameters(), key=torch.numel, default=None)
+    if largest is not None:
+        return largest.itemsize == 2
+    types = (getattr(kind, "element_type", 0) for kind in signature.inputs.values())
+    return not {dtypes.FLOAT16, dtypes.BFLOAT16}.isdisjoint(types)
 
 
 class _Builder:
@@ -59,6 +78,8 @@ class _Builder:
         self.graph = fx.Graph()
         self.host = HostEmitter(self.graph, wanted)
         self.values: dict[ir.Value, fx.Node | Host] = {}
+        self.given: dict[ir.Node, fx.Node] = {}
+        """The placeholder of each optional input, by its Default node."""
         self.members: list[Member] = []
         self._layers: dict[tuple[Any, ...], Member] = {}
         self._crossings: dict[tuple[ir.Value, Slot], fx.Node] = {}
@@ -78,14 +99,8 @@ class _Builder:
             result = output.producer()
             assert result is not None
             value = result.inputs[0]
-            made = self._argument(
-                value, Slot.SCALAR if index < host_results else Slot.TENSOR, result
-            )
-            if isinstance(made, fx.Node) and made.op == "get_attr":
-                # The caller may write to what it gets.
-                is_text = isinstance(value, Constant) and value.element_type == dtypes.STRING
-                made = self.graph.call_method("copy" if is_text else "clone", (made,))
-            results.append(made)
+            slot = Slot.SCALAR if index < host_results else Slot.TENSOR
+            results.append(self._argument(value, slot, result))
         return results
 
     def finish(self, cls: type[Graph], result: Any) -> Graph:
@@ -144,6 +159,7 @@ class _Builder:
         }
         extra = [argument for value in captured for argument in _nodes_of(self.values[value])]
         wrapper = build_wrapper(node, branches, len(extra))
+        extra += [self.given[node]] if node in self.given else []
         if (
             next(wrapper.buffers(), None) is not None
             or next(wrapper.parameters(), None) is not None
@@ -189,7 +205,8 @@ class _Builder:
         if value is None:
             return None
         found = value if isinstance(value, Constant) else self.values[value]
-        if slot is Slot.INDEX and element_type(value) == dtypes.STRING:
+        is_learned = isinstance(found, Constant) and found.trainable
+        if slot is Slot.INDEX and (is_learned or element_type(value) == dtypes.STRING):
             slot = Slot.TENSOR
         try:
             if isinstance(found, Constant) and wants_host(slot, len(found.data.shape)):
@@ -224,7 +241,7 @@ class _Builder:
     def _fetch(self, constant: Constant, user: ir.Node) -> fx.Node:
         node = self._node("get_attr", (), user)
         node.meta[ELEMENT_TYPE] = constant.element_type
-        is_state = constant.trainable or is_quantised(constant) or _fills_fixed_slot(constant)
+        is_state = constant.is_state or is_quantised(constant) or _fills_fixed_slot(constant)
         path = naming.path_of_tensor(constant.original_name)
         self.members.append(
             Member(

@@ -114,7 +114,7 @@ def wanted_on_host(graph: ir.Graph) -> set[ir.Value]:
 
 
 def constant_on_host(constant: Constant) -> HostArray | None:
-    if constant.element_type not in HOST_TYPES or constant.trainable:
+    if constant.element_type not in HOST_TYPES or constant.is_state:
         return None
     data = constant.tensor
     if data.numel() > LARGEST or data.is_meta:

@@ -51,7 +51,11 @@ class Weights:
             # Statistics change in place while training, so no two layers share them.
             is_statistic = name.startswith("running_")
             tensor = self._own(constant).clone() if is_statistic else self.stored(constant)
-            setattr(layer, name, tensor)
+            delattr(layer, name)
+            if isinstance(tensor, nn.Parameter):
+                layer.register_parameter(name, tensor)
+            else:
+                layer.register_buffer(name, tensor)
         if "running_mean" in constants:
             layer.num_batches_tracked = torch.tensor(0, device=self.device)
         return layer

@@ -1,6 +1,6 @@
 """Matches a call's arguments to a model's inputs, and checks them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,7 @@ class Input:
     """Its name in `forward`, which is a Python identifier."""
     type: ValueType | None
     """None for an input that the user added to the graph."""
+    has_default: bool = False
 
     def dynamic_shape(self) -> dict[int, Any] | None:
         """Named Dims would refuse the limits that a model sets itself, such as a longest text."""
@@ -32,8 +33,16 @@ class Input:
         return {axis: torch.export.Dim.AUTO for axis, size in sizes if not isinstance(size, int)}
 
 
+def widened_to(value: torch.Tensor, element_type: int) -> torch.Tensor:
+    dtype = dtypes.torch_dtype(element_type)
+    return value.to(dtype) if value.itemsize < dtype.itemsize else value
+
+
 def bind_arguments(
-    inputs: Sequence[Input], args: Sequence[Any], kwargs: Mapping[str, Any]
+    inputs: Sequence[Input],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    widen: Callable[[torch.Tensor, int], torch.Tensor] = widened_to,
 ) -> list[Any]:
     if len(args) > len(inputs):
         raise InputError(f"Got {len(args)} inputs, but the model takes {_listed(inputs)}.")
@@ -45,9 +54,16 @@ def bind_arguments(
         given[index] = value
     values = []
     for index, expected in enumerate(inputs):
+        value, kind = given.get(index), expected.type
+        if value is None and expected.has_default:
+            values.append(None)
+            continue
         if index not in given and not isinstance(expected.type, OptionalType):
             raise InputError(f"Input {expected.name!r}, {expected.type}, is missing.")
-        values.append(_checked(expected.name, expected.type, given.get(index)))
+        value = _checked(expected.name, kind, value)
+        if isinstance(kind, TensorType) and kind.element_type in dtypes.STANDARD_FLOATS:
+            value = value if value.itemsize == 8 else widen(value, kind.element_type)
+        values.append(value)
     return values
 
 

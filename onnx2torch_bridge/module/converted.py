@@ -16,6 +16,7 @@ from ..ops import dtypes
 from ..reading.signature import Signature
 from ..reading.value_types import with_floats
 from .calling import Input, bind_arguments
+from .casting import careful, target_dtype
 from .origin import INPUT, ORIGIN, ModelInfo
 from .output_shapes import trace_shapes
 from .saving import get_state, reduce_container, set_state
@@ -75,15 +76,39 @@ class ConvertedModule(Subgraph):
     _signature: Signature
     _cast_to = 0
     """The element type of all floats, once `half()` or the like has been called."""
+    _mixes_precision = False
+    """Whether the file is a 16-bit one, whose float32 parts stay so under `half()`."""
 
     @property
     def signature(self) -> Signature:
-        inputs, outputs = (
-            {name: with_floats(kind, self._cast_to) for name, kind in types.items()}
-            for types in (self._signature.inputs, self._signature.outputs)
+        declared = self._signature
+        inputs, optional, outputs = (
+            {name: with_floats(kind, self._following) for name, kind in types.items()}
+            for types in (declared.inputs, declared.optional_inputs, declared.outputs)
         )
         rule = functools.partial(trace_shapes, self, inputs)
-        return replace(self._signature, inputs=inputs, outputs=outputs, shape_rule=rule)
+        return replace(
+            declared, inputs=inputs, optional_inputs=optional, outputs=outputs, shape_rule=rule
+        )
+
+    def _following(self, element_type: int) -> int:
+        """What a type of the file has become, if the module was cast."""
+        if not self._cast_to or element_type not in dtypes.STANDARD_FLOATS:
+            return element_type
+        is_narrowed = self._cast_to in (dtypes.FLOAT16, dtypes.BFLOAT16)
+        stays = self._mixes_precision and is_narrowed and element_type == dtypes.FLOAT
+        return element_type if stays else self._cast_to
+
+    def _widened(self, value: Tensor, element_type: int) -> Tensor:
+        """A float input that is narrower than the model could overflow in its first steps."""
+        dtype = dtypes.torch_dtype(self._following(element_type))
+        if value.itemsize >= dtype.itemsize:
+            return value
+        # FSDP and functional_call lend a model weights of another type.
+        is_lent = not self._mixes_precision and any(
+            each.dtype == value.dtype for each in self.parameters()
+        )
+        return value if is_lent else value.to(dtype)
 
     @property
     def dynamic_shapes(self) -> dict[str, Any]:
@@ -91,56 +116,29 @@ class ConvertedModule(Subgraph):
 
         torch fixes a size that is 0 or 1 in the example, so give larger ones.
         """
-        return {each.parameter: each.dynamic_shape() for each in self._inputs()}
+        required = (each for each in self._inputs() if not each.has_default)
+        return {each.parameter: each.dynamic_shape() for each in required}
 
     def _inputs(self) -> tuple[Input, ...]:
         inputs = []
         for node in self.graph.find_nodes(op="placeholder"):
             name, kind = node.meta.get(INPUT, (node.target, None))
-            inputs.append(Input(name, str(node.target), kind))
+            inputs.append(Input(name, str(node.target), kind, bool(node.args)))
         return tuple(inputs)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        probes = {fn(torch.empty(0, dtype=dtype)).dtype for dtype in (torch.float32, torch.float64)}
-        if len(probes) == 1:
-            self._cast_to = dtypes.ELEMENT_TYPES[probes.pop()]
-            fn = sparing(self, functools.partial(cast_carefully, fn))
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        if dtype := target_dtype(fn):
+            self._cast_to = dtypes.ELEMENT_TYPES[dtype]
+        super()._apply(careful(self, fn), recurse)  # type: ignore[no-untyped-call]
         return self
 
     def _wrapped(self, generated: Callable[..., Any]) -> Callable[..., Any]:
         return _guarded(generated, self._inputs())
 
 
-def sparing(model: nn.Module, cast: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """A BatchNorm whose variances exceed float16 stays float32, as in mixed precision."""
-    largest = torch.finfo(torch.float16).max
-    spared: list[object] = []
-    for layer in model.modules() if cast(torch.empty(0)).dtype == torch.float16 else ():
-        variance = layer.running_var if isinstance(layer, nn.modules.batchnorm._BatchNorm) else None
-        if type(variance) is Tensor and not variance.is_meta and (variance > largest).any():
-            spared += [layer.running_mean, variance, *layer.parameters()]
-            spared += [parameter.grad for parameter in layer.parameters()]
-    by_id = {id(tensor): tensor for tensor in spared}
-    return lambda x: x.to(cast(x).device, torch.float32) if id(x) in by_id else cast(x)
-
-
-def cast_carefully(cast: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
-    result = cast(tensor)
-    if not tensor.is_floating_point() or result.dtype == tensor.dtype:
-        return result
-    if tensor.itemsize == 1:  # float8 is a form of quantisation, like int8.
-        return tensor.to(result.device)
-    largest = torch.finfo(result.dtype).max
-    if largest >= torch.finfo(tensor.dtype).max:
-        return result
-    # A mask of -3.4e38 would become -inf, and 0 times that is NaN.
-    return cast(tensor.clamp(-largest, largest).where(tensor.isfinite(), tensor))
-
-
 def _guarded(generated: Callable[..., Any], inputs: tuple[Input, ...]) -> Callable[..., Any]:
     def forward(self: ConvertedModule, /, *args: Any, **kwargs: Any) -> Any:
-        values = bind_arguments(inputs, args, kwargs)
+        values = bind_arguments(inputs, args, kwargs, self._widened)
         try:
             if self._watched:
                 return run_through_scopes(self, generated, values)

@@ -73,7 +73,7 @@ class Op(nn.Module):
     moves_elements: ClassVar[bool] = False
     """Whether it only copies elements of its first input, or of all inputs if they are variadic."""
     keeps_elements: ClassVar[bool] = False
-    """Whether it moves each element exactly once, so that a weight is still that weight."""
+    """Whether it only reshapes or transposes, so that a weight is still that weight."""
     per_sample: ClassVar[bool] = False
     """Whether it treats each row of its first input, along axis 0, alone."""
     fresh: ClassVar[bool] = False

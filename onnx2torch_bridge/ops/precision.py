@@ -12,10 +12,13 @@ def widened(x: Tensor) -> Tensor:
 
 
 def saturated(number: float, dtype: torch.dtype) -> float:
-    """A finite number stays finite: in a module cast to a narrower float, a mask's -3.4e38."""
+    """In a module cast to a narrower float, a mask stays finite and an epsilon above zero."""
     if not dtype.is_floating_point or not -math.inf < number < math.inf:
         return number
-    largest = torch.finfo(dtype).max
+    limits = torch.finfo(dtype)
+    largest, least = limits.max, limits.tiny * limits.eps
+    if dtype.itemsize == 2 and 0 < abs(number) < least:
+        return math.copysign(least, number)
     return largest if number > largest else -largest if number < -largest else number
 
 

@@ -38,12 +38,18 @@ def cut_inputs(graph: ir.Graph, types: TypedNames) -> None:
         if not value.is_graph_input():
             kind, shape = types[str(value.name)]
             given = ir.Value(name=value.name, type=kind, shape=shape)
+            given.meta["is_cut"] = True
             value.replace_all_uses_with(given, replace_graph_outputs=True)
             value = given
         inputs.append(value)
     inputs += [value for value in graph.inputs if value not in inputs]
     graph.inputs.clear()
     graph.inputs.extend(inputs)
+
+
+def is_cut(value: ir.Value) -> bool:
+    """Whether it is an input only because the model was cut there."""
+    return "is_cut" in value.meta
 
 
 def drop_unused_inputs(graph: ir.Graph, kept: int) -> None:

@@ -55,7 +55,7 @@ def _granularity(node: ir.Node) -> tuple[int, int] | None:
 def _is_same(a: ir.Value | None, b: ir.Value | None) -> bool:
     if a is b or not (isinstance(a, Constant) and isinstance(b, Constant)):
         return a is b
-    if a.element_type != b.element_type or a.trainable or b.trainable:
+    if a.element_type != b.element_type or a.is_state or b.is_state:
         return False
     if a.tensor.is_meta or b.tensor.is_meta:
         return False

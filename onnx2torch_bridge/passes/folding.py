@@ -31,7 +31,7 @@ def fold_constants(graph: ir.Graph) -> None:
                 if cost > min(LARGEST_FOLD, budget) and not is_free:
                     continue
                 tensors = [c.tensor if isinstance(c, Constant) else None for c in inputs]
-                results = [_wrap(node, constants[0], each) for each in run_wrapper(node, tensors)]
+                results = [_wrap(node, constants, each) for each in run_wrapper(node, tensors)]
             except Exception:  # It may lie in a branch that never runs; if it runs, it fails then.
                 continue
             budget -= 0 if is_free else cost
@@ -55,12 +55,12 @@ def _may_fold(node: ir.Node, constants: list[Constant]) -> bool:
     source = constants[0]
     if traits_of(node).keeps_elements:
         # With other users left, the result would be a second, untied copy.
-        return len(source.uses()) == 1 or not (source.trainable or _is_large(source))
+        return len(source.uses()) == 1 or not (source.is_state or _is_large(source))
     if any(constant.element_type in dtypes.CARRIERS for constant in constants):
         return False
     if node.op_type == "Cast" and attribute(node, "to") in dtypes.CARRIERS:
         return False
-    return not any(constant.trainable or is_quantised(constant) for constant in constants)
+    return not any(constant.is_state or is_quantised(constant) for constant in constants)
 
 
 def _is_large(constant: Constant) -> bool:
@@ -94,9 +94,13 @@ def result_size(node: ir.Node, tensors: list[torch.Tensor]) -> float:
     return sum(prod(max(size, 1) for size in tensor.shape) for tensor in tensors)
 
 
-def _wrap(node: ir.Node, source: Constant, result: torch.Tensor) -> Constant:
+def _wrap(node: ir.Node, sources: list[Constant], result: torch.Tensor) -> Constant:
+    if is_op(node, "Transpose"):
+        order = attribute(node, "perm") or range(result.ndim)[::-1]
+        return sources[0].moved(("permute", tuple(order)))
     if traits_of(node).keeps_elements:
-        return source.rearranged(result)
-    if node.op_type == "ConstantOfShape" and (value := attribute(node, "value")) is not None:
-        return Constant(result, int(value.dtype))
-    return Constant(result)
+        return sources[0].moved(("reshape", tuple(result.shape)))
+    value = attribute(node, "value") if is_op(node, "ConstantOfShape") else None
+    folded = Constant(result, None if value is None else int(value.dtype))
+    folded.may_differ = any(source.may_differ for source in sources)
+    return folded

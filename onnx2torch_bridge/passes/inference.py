@@ -17,7 +17,8 @@ from ..ir_tools.schemas import NEWEST_OPSETS, newest_usable_opset
 from ..ops import dtypes
 from ..reading.protos import restore_maps
 from ..reading.tensors import to_numpy
-from ..reading.value_types import dims
+from ..reading.value_types import dims, ir_value
+from .defaults import optional_input
 
 _LARGEST_SHAPE_INPUT = 64
 _SHAPE_INPUTS = {"Reshape": 1, "Expand": 1, "ConstantOfShape": 0}
@@ -35,7 +36,7 @@ def infer_types(graph: ir.Graph) -> None:
         for value in each.outputs:
             value.meta.setdefault("declared_shape", value.shape)
     for node in walk(graph):
-        for value in node.outputs:
+        for value in () if optional_input(node) else node.outputs:
             value.shape = None
     try:
         inferred = onnx.shape_inference.infer_shapes(skeleton.model)
@@ -78,6 +79,10 @@ class _Skeleton:
         # onnx does not see the values of an outer graph's initializers, so each graph has its own.
         constants: dict[ir.Value, str] = {}
         for node in graph:
+            if declared := optional_input(node):
+                node.outputs[0].shape = ir_value(*declared).shape
+                self._declare(node.outputs[0], self.model.graph.input.add(), with_shape=True)
+                continue
             inputs = []
             for used in node.inputs:
                 if isinstance(used, Constant) and used not in constants:

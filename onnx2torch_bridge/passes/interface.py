@@ -7,10 +7,10 @@ import onnx_ir as ir
 from ..ir_tools.editing import graphs
 from ..reading.signature import Signature
 from ..reading.value_types import Dim, TensorType, ValueType, dims, value_type
+from .defaults import optional_input
 
 
 def keep_weights_out_of_inputs(graph: ir.Graph) -> None:
-    """Old files list every initializer as an input too. They stay weights."""
     for each in graphs(graph):
         inputs = [value for value in each.inputs if not value.is_initializer()]
         if len(inputs) < len(each.inputs):
@@ -23,6 +23,7 @@ def declared_signature(graph: ir.Graph) -> Signature:
         inputs={str(value.name): value_type(value.type, value.shape) for value in graph.inputs},
         outputs={str(value.name): value_type(value.type, value.shape) for value in graph.outputs},
         output_names=tuple(str(value.name) for value in graph.outputs),
+        optional_inputs=dict(filter(None, map(optional_input, graph))),
     )
 
 

@@ -14,8 +14,9 @@ from ..ir_tools.cleanup import (
 )
 from ..opsets.upgrade import upgrade_opsets
 from ..reading.signature import Signature
-from .constants import lift_constants, mark_weights
+from .constants import lift_constants
 from .cutting import TypedNames, cut_inputs, cut_outputs, drop_unused_inputs, named_values
+from .defaults import separate_defaults
 from .fake_quantization import join_quantization_pairs
 from .folding import fold_constants
 from .fusions.fuse import fuse
@@ -25,12 +26,15 @@ from .inlining import inline_functions
 from .interface import corrected_signature, declared_signature, keep_weights_out_of_inputs
 from .layers.recognition import recognise_layers
 from .layout import put_channels_last
+from .shared_memory import copy_shared_results
 from .support import check_support
+from .weights import mark_weights, settle_weights
 
 
 def expose(model: ir.Model, inputs: Sequence[str] = (), outputs: Sequence[str] = ()) -> Signature:
     """Leaves just the nodes that the outputs need. Works whatever their operators are."""
     inline_functions(model)
+    separate_defaults(model)
     keep_weights_out_of_inputs(model.graph)
     attach_gradient_bodies(model.graph)
     if inputs:
@@ -72,7 +76,7 @@ def prepare(
     upgrade_opsets(model)
     remove_identities(graph)
     remove_unused_outputs(graph)
-    mark_weights(graph, trainable or {})
+    mark_weights(model, trainable or {})
     fold_constants(graph)
     if resize is not None:
         declared = resize(graph, declared)
@@ -83,5 +87,7 @@ def prepare(
     remove_unused_nodes(graph)
     recognise_layers(graph)
     remove_unused_nodes(graph)
+    settle_weights(graph)
     put_channels_last(graph)
+    copy_shared_results(graph)
     return signature

@@ -18,6 +18,7 @@ from ..ops.registry import find
 from ..opsets.retired import is_retired
 from ..opsets.upgrade import has_adapter
 from ..reading.tensors import read_array
+from .defaults import optional_input
 from .gradient_bodies import has_gradient_body
 
 
@@ -45,7 +46,7 @@ def unsupported_operators(graph: ir.Graph) -> list[UnsupportedOperator]:
 
 def _is_supported(node: ir.Node) -> bool:
     if node.domain == BRIDGE:
-        return is_result(node) or has_gradient_body(node)
+        return is_result(node) or has_gradient_body(node) or optional_input(node) is not None
     return is_known_operator(node.domain, node.op_type)
 
 

@@ -34,10 +34,8 @@ def torch_inputs(signature: Signature, inputs: Any, device: torch.device) -> dic
         if len(values) > len(signature.inputs):
             raise InputError(f"Got {len(values)} inputs, but the model is {signature}.")
         inputs = dict(zip(signature.inputs, values, strict=False))
-    return {
-        name: _to_torch(name, value, signature.inputs.get(name), device)
-        for name, value in inputs.items()
-    }
+    types = signature.inputs | signature.optional_inputs
+    return {name: _to_torch(name, value, types.get(name), device) for name, value in inputs.items()}
 
 
 def numpy_outputs(signature: Signature, results: Any) -> list[Any]:
@@ -89,7 +87,7 @@ def _to_numpy(value: Any, kind: ValueType | None) -> Any:
         return {k: v.item() if isinstance(v, torch.Tensor) else v for k, v in value.items()}
     if not isinstance(value, torch.Tensor):
         return value
-    # A result may be one of the caller's inputs, or a view of the module's weights.
+    # A result may be one of the caller's inputs.
     is_shared = value._is_view() or not value.untyped_storage().resizable()
     array = to_numpy(value, kind.element_type if isinstance(kind, TensorType) else None)
     return array.copy() if is_shared else array

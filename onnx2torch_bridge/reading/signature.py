@@ -22,6 +22,8 @@ class Signature:
     proven: dict[str, tuple[Dim, ...] | None] = field(default_factory=dict, repr=False)
     """The outputs' shapes with every size left out that rests on the file's word alone."""
     shape_rule: ShapeRule | None = field(default=None, repr=False, compare=False)
+    optional_inputs: dict[str, ValueType] = field(default_factory=dict)
+    """Those that have a default value in the file."""
 
     def bind(self, input_shapes: Mapping[str, Sequence[int]]) -> dict[str, Shape]:
         """Works out the outputs' shapes from the inputs', without computing any values."""
@@ -35,7 +37,7 @@ class Signature:
 
     def _bind_symbols(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
         for name in shapes:
-            if name not in self.inputs:
+            if name not in self.inputs and name not in self.optional_inputs:
                 raise InputError(f"There is no input {name!r}; the inputs are {list(self.inputs)}.")
         symbols: dict[str, int] = {}
         for name, expected in self.inputs.items():
@@ -61,7 +63,8 @@ class Signature:
                 for name, kind in types.items()
             )
 
-        return f"({ports(self.inputs)}) -> ({ports(self.outputs)})"
+        optional = f", optional {ports(self.optional_inputs)}" if self.optional_inputs else ""
+        return f"({ports(self.inputs)}{optional}) -> ({ports(self.outputs)})"
 
 
 def fits(expected: Sequence[Dim] | None, shape: Sequence[int]) -> bool:

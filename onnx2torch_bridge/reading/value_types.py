@@ -1,10 +1,9 @@
 """The types of a model's inputs and outputs, as users see them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
-
-from ..ops.dtypes import STANDARD_FLOATS
 
 Dim = int | str | None
 """A fixed size, a symbol, or None when nothing is known."""
@@ -76,12 +75,12 @@ def value_type(kind: ir.TypeProtocol | None, shape: ir.Shape | None) -> ValueTyp
     return TensorType(int(kind.dtype or 0) if kind and is_tensor else 0, dims(shape))
 
 
-def with_floats(kind: ValueType, element_type: int) -> ValueType:
-    """The type once all floats are cast to `element_type`; 0 leaves it as it is."""
+def with_floats(kind: ValueType, following: Callable[[int], int]) -> ValueType:
+    """The type once a module is cast. `following` gives what each element type becomes."""
     if isinstance(kind, SequenceType | OptionalType):
-        return replace(kind, element=with_floats(kind.element, element_type))
-    if element_type and isinstance(kind, TensorType) and kind.element_type in STANDARD_FLOATS:
-        return replace(kind, element_type=element_type)
+        return replace(kind, element=with_floats(kind.element, following))
+    if isinstance(kind, TensorType):
+        return replace(kind, element_type=following(kind.element_type))
     return kind
 
 

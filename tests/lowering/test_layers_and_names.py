@@ -118,7 +118,7 @@ def test_only_weights_are_parameters():
         outputs=["y", "z"],
     )
     assert sorted(dict(module.named_parameters())) == ["gain", "linear.weight"]
-    assert sorted(module.state_dict()) == ["gain", "linear.weight"]
+    assert sorted(module.state_dict()) == ["gain", "limits", "linear.weight"]
 
 
 def test_the_dynamo_exporters_notes_tell_parameters_from_tables():

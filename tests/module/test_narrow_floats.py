@@ -42,3 +42,35 @@ def test_a_batch_norm_with_large_variances_survives_half_and_export():
     for actual in results:
         assert actual.dtype == np.float16
         np.testing.assert_allclose(actual, expected, atol=5e-3)
+
+
+def half_precision_results(module, x):
+    exported = run_onnxruntime(bridge.export(module), {"x": x.numpy()})
+    return module(x).detach().numpy(), *exported
+
+
+@pytest.mark.parametrize("detour", [lambda module: module, torch.nn.Module.float])
+def test_half_keeps_the_float32_parts_of_a_float16_file(detour):
+    model = parsed("""g (float16[n, 2] x) => (float16[n, 2] y) <float offset = {1e-6}> {
+        wide = Cast<to = 1>(x) squares = Mul(wide, wide) total = ReduceSum(squares)
+        padded = Add(total, offset) norm = Sqrt(padded) unit = Div(wide, norm)
+        y = Cast<to = 10>(unit)
+    }""")
+    module = detour(bridge.convert(model)).half()
+    for y in half_precision_results(module, torch.tensor([[300.0, 400.0]]).half()):
+        np.testing.assert_allclose(y, [[0.6, 0.8]], atol=1e-3)
+
+
+@pytest.mark.parametrize("step", ["Clip", "Max", "Add"])
+def test_an_epsilon_stays_above_zero(step):
+    model = parsed(f"""g (float[n, 2] x) => (float[n, 2] y) <float least = {{1e-12}}> {{
+        norm = ReduceL2(x) safe = {step}(norm, least) y = Div(x, safe)
+    }}""")
+    for y in half_precision_results(bridge.convert(model).half(), torch.zeros(1, 2).half()):
+        assert y.tolist() == [[0, 0]]
+
+
+def test_a_narrower_input_is_computed_in_the_model_s_type():
+    module = bridge.convert(parsed("g (float[n] x) => (float[n] y) { y = Mul(x, x) }"))
+    for run in (module, bridge.optimize(module)):
+        assert run(torch.tensor([1000.0]).half()).tolist() == [1e6]

@@ -246,11 +246,13 @@ class Tile(Op):
         return input.repeat(repeats)
 
 
-class _Blocks(Rearranging):
+class _Blocks(Op):
     """In DCR mode the channel varies fastest along the depth; in CRD mode, the place in a block."""
 
     blocksize: int
     mode: str = "DCR"
+
+    moves_elements = True
 
     def __post_init__(self) -> None:
         check_choice("mode", self.mode, "DCR", "CRD")

@@ -65,7 +65,7 @@ def _as_rows(matrix: ir.Value | None) -> Constant | None:
         return None
     if "rows" not in matrix.meta:
         movable = all(_takes_rows(user, index) for user, index in matrix.uses())
-        matrix.meta["rows"] = matrix.rearranged(matrix.tensor.t()) if movable else None
+        matrix.meta["rows"] = matrix.moved(("t",)) if movable else None
     rows: Constant | None = matrix.meta["rows"]
     return rows
 
@@ -115,7 +115,7 @@ def _as_bias(value: ir.Value | None, weight: Constant, input_rank: int | None) -
     if bias.ndim == 1:
         return value
     keeps_rank = input_rank is not None and bias.ndim <= input_rank
-    return value.rearranged(bias.reshape(-1)) if keeps_rank and len(value.uses()) == 1 else None
+    return value.moved(("flatten",)) if keeps_rank and len(value.uses()) == 1 else None
 
 
 @layer_rule("Gather")

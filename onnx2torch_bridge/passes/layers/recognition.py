@@ -47,4 +47,4 @@ def recognise_layers(graph: ir.Graph) -> None:
         if node.domain == STOCK:
             for value in node.inputs[1:3]:
                 if isinstance(value, Constant):
-                    value.trainable = True
+                    value.trainable = value.is_state = True
