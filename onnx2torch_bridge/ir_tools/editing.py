@@ -20,6 +20,9 @@ STOCK = "torch.nn"
 """The domain of recognised layers. The operator is the class, the attributes are the
 constructor's keywords, and the inputs after the first are its weight, bias and statistics."""
 
+SCOPE = "scope"
+"""The key in a node's `meta` of its Scope, once `passes/scopes.py` has run."""
+
 _SMALL = 1024
 
 
@@ -258,6 +261,7 @@ class Rewrite(NodeMaker):
         node.name = self.node.name
         node.metadata_props.update(self.node.metadata_props)
         node.meta["op_type"] = source_op_type(self.node)
+        node.meta[SCOPE] = self.node.meta.get(SCOPE)
 
     def replace(self, *values: ir.Value) -> None:
         """Puts `values` in place of the old node's outputs, and removes it."""

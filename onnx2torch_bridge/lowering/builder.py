@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from functools import cache
+from itertools import takewhile
 from typing import Any, TypeVar
 
 import onnx_ir as ir
@@ -10,6 +10,7 @@ import torch
 from torch import fx, nn
 
 from ..errors import InvalidModelError
+from ..ir_tools import naming
 from ..ir_tools.cleanup import is_result
 from ..ir_tools.editing import (
     STOCK,
@@ -18,12 +19,16 @@ from ..ir_tools.editing import (
     element_type,
     is_op,
     label,
+    source_op_type,
     subgraphs,
     walk,
 )
 from ..ir_tools.wrappers import build_wrapper, given_inputs, in_slot, wants_host
+from ..module import format_1
 from ..module.casting import mark_float32
-from ..module.converted import ConvertedModule, Subgraph
+from ..module.converted import ConvertedModule, Subgraph, reserved_names
+from ..module.grouping.grouping import group
+from ..module.grouping.layout import Frame, Layout, Member
 from ..module.origin import ELEMENT_TYPE, INPUT, ORIGIN, ModelInfo, Origin
 from ..ops import dtypes
 from ..ops.base import Slot
@@ -31,20 +36,24 @@ from ..ops.host import ToHost, ToTensor
 from ..ops.registry import find
 from ..passes.defaults import optional_input
 from ..passes.folding import is_quantised
+from ..passes.pipeline import refine
+from ..passes.scopes import scope_of
 from ..reading.signature import Signature
-from . import naming
 from .host import Host, HostArray, HostEmitter, HostTuple, constant_on_host, wanted_on_host
-from .naming import Member
 from .weights import Weights
 
 Graph = TypeVar("Graph", bound=Subgraph)
 
 
 def lower(model: ir.Model, signature: Signature, device: torch.device) -> ConvertedModule:
+    notes = format_1.Notes(model.graph)
+    refine(model.graph)
     builder = _Builder(Weights(device), wanted_on_host(model.graph))
+    builder.symbols = model.graph.meta["symbols"]
     for value, entry in zip(model.graph.inputs, signature.inputs.items(), strict=True):
         builder.values[value] = placeholder = builder.placeholder(entry[0])
         placeholder.meta[INPUT] = entry
+        builder.note_symbols(value)
     for node in model.graph:
         if optional := optional_input(node):
             builder.given[node] = placeholder = builder.placeholder(optional[0])
@@ -53,6 +62,7 @@ def lower(model: ir.Model, signature: Signature, device: torch.device) -> Conver
     results = builder.run(model.graph)
     module = builder.finish(ConvertedModule, results[0] if len(results) == 1 else tuple(results))
     module._signature = signature
+    module._format_1 = notes.finish(module, builder.weights.origins)
     module.onnx_info = ModelInfo.of(model)
     if _is_mostly_16_bit(module, signature):
         module._mixes_precision = True
@@ -80,8 +90,9 @@ class _Builder:
         self.values: dict[ir.Value, fx.Node | Host] = {}
         self.given: dict[ir.Node, fx.Node] = {}
         """The placeholder of each optional input, by its Default node."""
-        self.members: list[Member] = []
-        self._layers: dict[tuple[Any, ...], Member] = {}
+        self.layout = Layout(self.graph)
+        self.symbols: dict[str | None, Any] = {}
+        self._layers: dict[tuple[Any, ...], dict[naming.Path, Member]] = {}
         self._crossings: dict[tuple[ir.Value, Slot], fx.Node] = {}
 
     def placeholder(self, name: str | None) -> fx.Node:
@@ -93,7 +104,9 @@ class _Builder:
         """Adds the graph's nodes. Its first `host_results` outputs are given as numbers."""
         for node in graph:
             if not is_result(node):
+                last = next(iter(reversed(self.graph.nodes)), None)
                 self._add(node)
+                self._note_scope(node, last)
         results = []
         for index, output in enumerate(graph.outputs):
             result = output.producer()
@@ -103,12 +116,27 @@ class _Builder:
             results.append(self._argument(value, slot, result))
         return results
 
+    def _note_scope(self, node: ir.Node, last: fx.Node | None) -> None:
+        """For the fx nodes after `last`, which are all that the node became."""
+        if (scope := scope_of(node)) is not None:
+            stack = (*map(Frame, scope.modules[:-1]), Frame(scope.path, scope.call))
+            self.layout.classes.update(zip(scope.modules, scope.classes, strict=False))
+            self.layout.from_torch |= scope.from_torch
+            for made in takewhile(lambda each: each is not last, reversed(self.graph.nodes)):
+                if made.op != "get_attr":
+                    self.layout.stacks[made] = stack if scope.modules else ()
+        for value in node.outputs:
+            self.note_symbols(value)
+
+    def note_symbols(self, value: ir.Value) -> None:
+        if value.name in self.symbols and isinstance(made := self.values[value], fx.Node):
+            self.layout.symbols[made] = self.symbols[value.name]
+
     def finish(self, cls: type[Graph], result: Any) -> Graph:
         self.graph.output(result)
         self.host.remove_unused()
         module = cls()
-        naming.attach(module, self.members, _reserved_names())
-        module.graph = self.graph
+        group(self.layout, module, reserved_names())
         return module
 
     def _add(self, node: ir.Node) -> None:
@@ -170,35 +198,44 @@ class _Builder:
         inputs = given_inputs(node)
         inputs += [None] * (takes.required_inputs - len(inputs))
         arguments = [self._argument(value, takes.slot(i), node) for i, value in enumerate(inputs)]
-        return self._call(wrapper, [*arguments, *extra], node, naming.snake_case(node.op_type))
+        return self._call(wrapper, [*arguments, *extra], node, naming.leaf_name(node.op_type))
 
     def _call_layer(self, node: ir.Node) -> fx.Node:
         x = self._argument(node.inputs[0], Slot.TENSOR, node)
-        # The same weights in the same kind of layer are one layer, called again.
-        key = (node.op_type, *node.inputs[1:], *(repr(a.value) for a in node.attributes.values()))
-        if key in self._layers:
-            member = self._layers[key]
-            member.nodes.append(self._node("call_module", [x], node))
-            return member.nodes[-1]
-        leaf = (
-            naming.snake_case(node.op_type).removesuffix("1d").removesuffix("2d").removesuffix("3d")
-        )
-        call = self._call(self.weights.layer(node), [x], node, leaf)
+        scope = scope_of(node)
+        member = Member(None, naming.leaf_name(node.op_type))
         if len(node.inputs) > 1:
-            self._layers[key] = member = self.members[-1]
-            member.claim, member.is_layer = naming.path_of_layer(node.inputs[1:3]), True
-        return call
+            # The same weights in the same kind of layer are one layer, called again.
+            key = (
+                node.op_type,
+                *node.inputs[1:],
+                *(repr(a.value) for a in node.attributes.values()),
+            )
+            homes = self._layers.setdefault(key, {})
+            member.item = next((each.item for each in homes.values()), None)
+            member.claim = _claim_of_layer(node)
+            member.is_state = member.is_layer = True
+            # Each of the original's modules that held it holds it here.
+            member = homes.setdefault(scope.path if scope and scope.from_torch else (), member)
+        if member.item is None:
+            member.item = self.weights.layer(node)
+        return self._node("call_module", [x], node, member)
 
-    def _node(self, kind: str, arguments: Sequence[Any], source: ir.Node) -> fx.Node:
+    def _node(
+        self, kind: str, arguments: Sequence[Any], source: ir.Node, member: Member
+    ) -> fx.Node:
         # Paths are chosen once all members are known.
         node = self.graph.create_node(kind, "unplaced", tuple(arguments))
         node.meta[ORIGIN] = Origin.of(source)
+        self.layout.members[node] = member
         return node
 
     def _call(self, module: nn.Module, arguments: list[Any], source: ir.Node, leaf: str) -> fx.Node:
-        call = self._node("call_module", arguments, source)
-        self.members.append(Member(module, naming.scope_of(source), leaf, [call]))
-        return call
+        has_state = bool(module._modules or module._parameters or module._buffers) and bool(
+            module.state_dict()
+        )
+        member = Member(module, leaf, is_state=has_state)
+        return self._node("call_module", arguments, source, member)
 
     def _argument(self, value: ir.Value | None, slot: Slot, user: ir.Node) -> Any:
         """The value in the form that the slot takes, crossing between host and device if needed."""
@@ -239,20 +276,16 @@ class _Builder:
         return self._call(writer, [numbers], user, "to_tensor")
 
     def _fetch(self, constant: Constant, user: ir.Node) -> fx.Node:
-        node = self._node("get_attr", (), user)
-        node.meta[ELEMENT_TYPE] = constant.element_type
         is_state = constant.is_state or is_quantised(constant) or _fills_fixed_slot(constant)
         path = naming.path_of_tensor(constant.original_name)
-        self.members.append(
-            Member(
-                self.weights.stored(constant),
-                naming.scope_of(user),
-                "weight" if constant.trainable else "constant",
-                [node],
-                claim=path if is_state or (constant.from_initializer and len(path) > 1) else (),
-                persistent=is_state,
-            )
+        member = Member(
+            self.weights.stored(constant),
+            "weight" if constant.trainable else "constant",
+            claim=path if is_state or (constant.from_initializer and len(path) > 1) else (),
+            is_state=is_state,
         )
+        node = self._node("get_attr", (), user, member)
+        node.meta[ELEMENT_TYPE] = constant.element_type
         return node
 
     def _subgraph(self, node: ir.Node, graph: ir.Graph, captured: list[ir.Value]) -> Subgraph:
@@ -276,9 +309,10 @@ class _Builder:
         return inner.finish(Subgraph, tuple(inner.run(graph, host_results=len(counters) // 2)))
 
 
-@cache
-def _reserved_names() -> frozenset[str]:
-    return frozenset({*dir(ConvertedModule()), *ConvertedModule.__annotations__})
+def _claim_of_layer(node: ir.Node) -> naming.Path:
+    """onnxruntime-genai ends the path with the operator, as in `qkv_proj.MatMul.weight`."""
+    claim = naming.path_of_layer(node.inputs[1:3])
+    return claim[:-1] if claim[1:][-1:] == (source_op_type(node),) else claim
 
 
 def _captured_values(node: ir.Node) -> list[ir.Value]:

@@ -17,10 +17,13 @@ class Weights:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._stored: dict[Constant, Any] = {}
+        self.origins: dict[int, Constant] = {}
+        """By the id of each tensor that was made."""
 
     def stored(self, constant: Constant) -> Any:
         if constant not in self._stored:
             self._stored[constant] = self._store(constant)
+            self.origins[id(self._stored[constant])] = constant
         return self._stored[constant]
 
     def _store(self, constant: Constant) -> Any:
@@ -51,6 +54,7 @@ class Weights:
             # Statistics change in place while training, so no two layers share them.
             is_statistic = name.startswith("running_")
             tensor = self._own(constant).clone() if is_statistic else self.stored(constant)
+            self.origins[id(tensor)] = constant
             delattr(layer, name)
             if isinstance(tensor, nn.Parameter):
                 layer.register_parameter(name, tensor)

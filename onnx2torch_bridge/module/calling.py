@@ -55,8 +55,8 @@ def bind_arguments(
     values = []
     for index, expected in enumerate(inputs):
         value, kind = given.get(index), expected.type
-        if value is None and expected.has_default:
-            values.append(None)
+        if isinstance(value, torch.fx.Proxy) or (value is None and expected.has_default):
+            values.append(value)
             continue
         if index not in given and not isinstance(expected.type, OptionalType):
             raise InputError(f"Input {expected.name!r}, {expected.type}, is missing.")

@@ -2,9 +2,11 @@
 
 import copy
 import functools
+import inspect
+import traceback
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
-from types import CodeType
 from typing import Any, Self
 
 import torch
@@ -13,23 +15,25 @@ from torch.fx.graph import PythonCode
 
 from ..errors import RUN_FAILURES, blame_node
 from ..ops import dtypes
+from ..ops.tracing import guarding_sizes
 from ..reading.signature import Signature
 from ..reading.value_types import with_floats
+from . import format_1, saving
+from .blocks import CHAIN_META, Block
 from .calling import Input, bind_arguments
 from .casting import careful, target_dtype
-from .origin import INPUT, ORIGIN, ModelInfo
+from .origin import INPUT, ORIGIN, ModelInfo, Origin
 from .output_shapes import trace_shapes
-from .saving import get_state, reduce_container, set_state
-from .scope import Scope
-from .scoped_calls import run_through_scopes
+from .steps import graph_of, steps_of
+from .tracers import call_traced
 
 
+@saving.stored_as("subgraph")
 class Subgraph(fx.GraphModule):
     """A graph that is pickled as it stands, where fx would trace it again."""
 
     def __init__(self, root: nn.Module | None = None, graph: fx.Graph | None = None) -> None:
         super().__init__(root or nn.Module(), graph or fx.Graph(), self.public_class().__name__)
-        self._watched: list[Scope] = []
 
     @classmethod
     def public_class(cls) -> type[Self]:
@@ -40,38 +44,49 @@ class Subgraph(fx.GraphModule):
         code = super().recompile()
         # fx's own __call__ prints generated source to stderr when a node fails.
         type(self).__call__ = nn.Module.__call__  # type: ignore[method-assign]
-        type(self).forward = self._wrapped(type(self).forward)
         return code
 
-    def _wrapped(self, generated: Callable[..., Any]) -> Callable[..., Any]:
-        def forward(self: Subgraph, /, *values: Any) -> Any:
-            if self._watched:
-                return run_through_scopes(self, generated, values)
-            return generated(self, *values)
-
-        forward.__code__ = forward.__code__.replace()  # As in _guarded.
-        return functools.wraps(generated)(forward)
+    def _state(self) -> dict[str, Any]:
+        nodes = saving.stored_steps(steps_of(self.graph))
+        return {"nodes": nodes, "attributes": saving.attributes(self)}
 
     def __reduce__(self) -> Any:
-        return reduce_container(self.public_class(), get_state(self))
+        return saving.reduced(self.public_class(), {}, self._state())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        set_state(self, state)
+        version = vars(self).pop(saving.SAVED_IN, saving.FORMAT_VERSION)
+        vars(self).update(state["attributes"])
+        graph = graph_of(saving.restored_steps(state["nodes"]))
+        if version == 1:
+            format_1.regroup(self, graph, reserved_names())
+        else:
+            self.graph = graph
 
     def __copy__(self) -> Self:
         other = self.public_class()()
-        set_state(other, get_state(self))
+        other.__setstate__(self._state())
         return other
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         memo[id(self)] = other = self.public_class()()
-        set_state(other, copy.deepcopy(get_state(self), memo))
+        other.__setstate__(copy.deepcopy(self._state(), memo))
         return other
 
+    def _replicate_for_data_parallel(self) -> Self:
+        """As nn.Module does it. fx's replica would share the dicts that DataParallel then fills."""
+        replica = object.__new__(type(self))
+        vars(replica).update(vars(self), _parameters={}, _is_replica=True)
+        vars(replica).update(_buffers=dict(self._buffers), _modules=dict(self._modules))
+        return replica
 
+
+@saving.stored_as("model")
 class ConvertedModule(Subgraph):
     """An ONNX model. Takes inputs by position or ONNX name; gives a tensor, or a tuple of them."""
 
+    _version = saving.FORMAT_VERSION
+    _format_1 = ""
+    """What `format_1.py` needs to load a state_dict of that format."""
     onnx_info: ModelInfo
     _signature: Signature
     _cast_to = 0
@@ -132,20 +147,40 @@ class ConvertedModule(Subgraph):
         super()._apply(careful(self, fn), recurse)  # type: ignore[no-untyped-call]
         return self
 
-    def _wrapped(self, generated: Callable[..., Any]) -> Callable[..., Any]:
-        return _guarded(generated, self._inputs())
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, local_metadata: Any, *args: Any
+    ) -> None:
+        version = local_metadata.get("version")
+        if self._format_1 and version in (None, 1):
+            keys = [key for key in state_dict if key.startswith(prefix)]
+            own = {key.removeprefix(prefix): state_dict.pop(key) for key in keys}
+            format_1.migrate_state_dict(self, self._format_1, own, version, reserved_names())
+            state_dict.update({prefix + key: value for key, value in own.items()})
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *args)
+
+    def recompile(self) -> PythonCode:
+        code = super().recompile()
+        type(self).forward = _guarded(type(self).forward, self._inputs())
+        return code
+
+
+@functools.cache
+def reserved_names() -> frozenset[str]:
+    """Those that no member of a graph module may have."""
+    return frozenset({*dir(ConvertedModule()), *ConvertedModule.__annotations__})
 
 
 def _guarded(generated: Callable[..., Any], inputs: tuple[Input, ...]) -> Callable[..., Any]:
     def forward(self: ConvertedModule, /, *args: Any, **kwargs: Any) -> Any:
+        first = args[0] if args else next(iter(kwargs.values()), None)
+        if isinstance(first, fx.Proxy) or torch.jit.is_tracing():
+            return _traced(self, generated, args, kwargs)
         values = bind_arguments(inputs, args, kwargs, self._widened)
         try:
-            if self._watched:
-                return run_through_scopes(self, generated, values)
             return generated(self, *values)
         except RUN_FAILURES as error:
             if not torch.compiler.is_dynamo_compiling():  # It cannot read tracebacks.
-                _blame(error)
+                blame_node(error, _running_node(error))
             raise
 
     # torch.compile counts recompilations by code object, and must not count other models'.
@@ -153,21 +188,26 @@ def _guarded(generated: Callable[..., Any], inputs: tuple[Input, ...]) -> Callab
     return functools.wraps(generated)(forward)
 
 
-def _blame(error: Exception) -> None:
-    """Raises a NodeError for the innermost ONNX node that was running. Costs nothing until then."""
+def _traced(model: ConvertedModule, generated: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    # The checks on fixed sizes are then part of a jit trace too.
+    with guarding_sizes() if torch.jit.is_tracing() else nullcontext():
+        values = bind_arguments(model._inputs(), args, kwargs, model._widened)
+        return call_traced(model, lambda: steps_of(model.graph), generated, values)
+
+
+def _running_node(error: Exception) -> Origin | None:
+    """The innermost ONNX node in the traceback. Finding it costs nothing until an error comes."""
     origin = None
-    trace = error.__traceback__
-    while trace is not None:
-        frame = trace.tb_frame
-        module = frame.f_locals.get("self")
-        if isinstance(module, Subgraph) and frame.f_code is _generated_code(module):
-            index = module._lineno_map.get(trace.tb_lineno - frame.f_code.co_firstlineno)
-            if index is not None:
-                origin = list(module.graph.nodes)[index].meta.get(ORIGIN, origin)
-        trace = trace.tb_next
-    blame_node(error, origin)
-
-
-def _generated_code(module: Subgraph) -> CodeType:
-    forward = type(module).forward
-    return getattr(forward, "__wrapped__", forward).__code__
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        module, code = frame.f_locals.get("self"), frame.f_code
+        meta = {}
+        if isinstance(module, Block) and code is module._run.__code__:
+            step = module.step_at(line - code.co_firstlineno)
+            meta = step.meta if step else {}
+        elif isinstance(module, Subgraph) and code is inspect.unwrap(type(module).forward).__code__:
+            index = module._lineno_map.get(line - code.co_firstlineno)
+            meta = {} if index is None else list(module.graph.nodes)[index].meta
+        elif isinstance(module, nn.Module):
+            meta = vars(module).get(CHAIN_META, {})
+        origin = meta.get(ORIGIN, origin)
+    return origin

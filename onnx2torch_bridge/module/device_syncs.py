@@ -5,6 +5,7 @@ from torch import fx, nn
 from ..ir_tools.wrappers import wants_host
 from ..ops.dtypes import STRING
 from ..ops.registry import convention
+from .inlining import flat_graph
 from .origin import ELEMENT_TYPE, ORIGIN, Origin
 
 
@@ -14,7 +15,7 @@ def waiting_modules(root: nn.Module) -> dict[str, Origin]:
     for prefix, graph in root.named_modules():
         if not isinstance(graph, fx.GraphModule):
             continue
-        for node in graph.graph.find_nodes(op="call_module"):
+        for node in flat_graph(graph).find_nodes(op="call_module"):
             called = graph.get_submodule(node.target)
             if ORIGIN in node.meta and _waits(node, called):
                 waiting[f"{prefix}.{node.target}".removeprefix(".")] = node.meta[ORIGIN]

@@ -9,6 +9,7 @@ from ..errors import InputError
 from ..ops import dtypes
 from ..reading.signature import Shape
 from ..reading.value_types import TensorType, ValueType
+from .inlining import flat_graph
 from .origin import ORIGIN
 
 _UNKNOWN = object()
@@ -49,7 +50,7 @@ class _ShapeInterpreter(fx.Interpreter):
     """Whatever depends on data is unknown, and so is all that follows from it."""
 
     def __init__(self, module: fx.GraphModule) -> None:
-        super().__init__(module)
+        super().__init__(module, graph=flat_graph(module))
         self.extra_traceback = False
 
     def run_node(self, n: fx.Node) -> Any:

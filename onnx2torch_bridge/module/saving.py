@@ -3,16 +3,16 @@
 Saved files must open in every later release. So the only name of this package that they hold is
 `restore`, which must keep its path. All else is plain data or torch's own, and classes may
 move. The stored names are those in the tables below, the fields of records and operators, and a
-module's attributes. To change one, or its meaning, raise FORMAT_VERSION and have `restore` bring
-older data up to date.
+module's attributes. To change one, or its meaning, raise FORMAT_VERSION and bring older data up to
+date, as `format_1.py` does.
 """
 
 import copyreg
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, fx, nn
@@ -25,22 +25,17 @@ from ..ops.registry import built_in
 from ..reading.signature import Signature
 from ..reading.value_types import MapType, OptionalType, SequenceType, TensorType
 from .origin import ModelInfo, Origin
-from .scope import Scope
+from .steps import Reference, Step
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+SAVED_IN = "_saved_in"
+"""The attribute that tells a graph module, while it is being filled, its format version."""
 
 _CPU = torch.device("cpu")
 # What fx derives from the graph, and what Module.compile leaves.
 _DERIVED = ("_graph", "_code", "_lineno_map", "_prologue_start", "_compiled_call_impl")
 _MEMBERS = ("_parameters", "_buffers", "_modules")
 _TORCH_STATE = vars(nn.Module()).keys() - {*_MEMBERS, "_non_persistent_buffers_set"}
-
-
-@dataclass(frozen=True, slots=True)
-class Reference:
-    """A node, by position. A flat list pickles at any length, where linked nodes would recurse."""
-
-    position: int
 
 
 _RECORDS: dict[str, Any] = {
@@ -64,6 +59,20 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 _FUNCTION_NAMES = {function: name for name, function in _FUNCTIONS.items()}
 
 
+_CONTAINERS: dict[str, Callable[..., nn.Module]] = {}
+Maker = TypeVar("Maker", bound=Callable[..., nn.Module])
+
+
+def stored_as(kind: str) -> Callable[[Maker], Maker]:
+    """Registers what makes an empty container of this kind, for pickle to fill."""
+
+    def register(make: Maker) -> Maker:
+        _CONTAINERS[kind] = make
+        return make
+
+    return register
+
+
 def restore(version: int, kind: Any, data: dict[str, Any]) -> Any:
     """`kind` is a stored name, or a user's subclass of a graph module."""
     if version > FORMAT_VERSION:
@@ -73,67 +82,37 @@ def restore(version: int, kind: Any, data: dict[str, Any]) -> Any:
         )
     if kind == "operator":
         return _restore_operator(**data)
-    return (_RECORDS.get(kind) or _containers().get(kind, kind))(**data)
+    made = (_RECORDS.get(kind) or _CONTAINERS.get(kind, kind))(**data)
+    if isinstance(made, fx.GraphModule):
+        vars(made)[SAVED_IN] = version
+    return made
 
 
 restore.__module__ = "onnx2torch_bridge.lowering.saving"
 
 
-def _containers() -> dict[str, type[nn.Module]]:
-    from .converted import ConvertedModule, Subgraph  # That module imports this one.
-
-    return {"model": ConvertedModule, "subgraph": Subgraph, "scope": Scope}
-
-
-def reduce_container(cls: type[nn.Module], state: dict[str, Any]) -> tuple[Any, ...]:
-    kind = next((name for name, known in _containers().items() if known is cls), cls)
-    return restore, (FORMAT_VERSION, kind, {}), state
+def reduced(kind: Any, data: dict[str, Any], state: dict[str, Any]) -> tuple[Any, ...]:
+    """What `__reduce__` gives for a container. `kind` is its stored name, or its class."""
+    kind = next((name for name, known in _CONTAINERS.items() if known is kind), kind)
+    return restore, (FORMAT_VERSION, kind, data), state
 
 
-def get_state(module: fx.GraphModule) -> dict[str, Any]:
-    positions = {node: Reference(index) for index, node in enumerate(module.graph.nodes)}
-    nodes = [
-        (
-            node.op,
-            node.name,
-            _FUNCTION_NAMES.get(node.target, node.target),
-            _plain(node.args, positions.__getitem__),
-            _plain(node.kwargs, positions.__getitem__),
-            {key: value for key, value in node.meta.items() if key.startswith("onnx")},
-        )
-        for node in module.graph.nodes
+def attributes(module: nn.Module, without: Collection[str] = ()) -> dict[str, Any]:
+    return {k: v for k, v in vars(module).items() if k not in _DERIVED and k not in without}
+
+
+def stored_steps(steps: Iterable[Step]) -> list[tuple[Any, ...]]:
+    return [(op, name, _FUNCTION_NAMES.get(to, to), *rest) for op, name, to, *rest in steps]
+
+
+def restored_steps(stored: Iterable[tuple[Any, ...]]) -> list[Step]:
+    steps = (Step(*each) for each in stored)
+    return [
+        step._replace(target=_FUNCTIONS[step.target])
+        if step.op == "call_function" and isinstance(step.target, str)
+        else step
+        for step in steps
     ]
-    return {"nodes": nodes, "attributes": _attributes(module)}
-
-
-def _attributes(module: nn.Module) -> dict[str, Any]:
-    return {name: value for name, value in vars(module).items() if name not in _DERIVED}
-
-
-def set_state(module: fx.GraphModule, state: dict[str, Any]) -> None:
-    graph = fx.Graph()
-    made: list[fx.Node] = []
-    for kind, name, target, *arguments, meta in state["nodes"]:
-        if kind == "call_function" and isinstance(target, str):
-            target = _FUNCTIONS[target]
-        args, kwargs = _plain(arguments, lambda reference: made[reference.position])
-        made.append(graph.create_node(kind, target, args, kwargs, name))
-        made[-1].meta.update(meta)
-    vars(module).update(state["attributes"])
-    module.graph = graph
-
-
-def _plain(argument: Any, swap: Callable[[Any], Any]) -> Any:
-    """In Python's own containers, with nodes swapped for references or the other way round."""
-    if isinstance(argument, fx.Node | Reference):
-        return swap(argument)
-    if isinstance(argument, tuple | list):
-        return (tuple if isinstance(argument, tuple) else list)(_plain(a, swap) for a in argument)
-    if isinstance(argument, dict):
-        return {key: _plain(value, swap) for key, value in argument.items()}
-    if isinstance(argument, slice):
-        return slice(*_plain((argument.start, argument.stop, argument.step), swap))
-    return argument
 
 
 def _field_values(record: Any) -> dict[str, Any]:
@@ -158,7 +137,7 @@ def _reduce_operator(operator: Op) -> tuple[Any, ...]:
                 data["cast_to"] = held.dtype
     if isinstance(operator, Random) and operator.generators is not None:
         data["generators"] = operator.generators.states()
-    ours, others = vars(fresh), _attributes(operator)
+    ours, others = vars(fresh), attributes(operator)
     for group in _MEMBERS:
         for name in others[group].keys() - ours[group].keys():
             is_persistent = name not in operator._non_persistent_buffers_set
@@ -214,7 +193,6 @@ def _parts(module: nn.Module, keywords: dict[str, Any]) -> Iterator[tuple[str, n
 def _register() -> None:
     for kind, record in _RECORDS.items():
         copyreg.pickle(record, partial(_reduce_record, kind))
-    copyreg.pickle(Scope, lambda scope: reduce_container(Scope, _attributes(scope)))
     for operator in built_in().values():
         copyreg.pickle(operator, _reduce_operator)
 

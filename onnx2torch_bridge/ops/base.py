@@ -7,9 +7,10 @@ from functools import wraps
 from typing import Annotated, Any, ClassVar, Self, TypeVar, dataclass_transform, overload
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
-from .dtypes import FLOAT, STANDARD_FLOATS, torch_dtype
+from .dtypes import FLOAT, NAMES, STANDARD_FLOATS, torch_dtype
+from .tracing import call_as_leaf, guarding_sizes
 
 ML = "ai.onnx.ml"
 MICROSOFT = "com.microsoft"
@@ -17,6 +18,7 @@ BRIDGE = "onnx2torch_bridge"
 """The domain of the small steps that stand beside stock layers, or cross to and from the host."""
 
 _LONGEST_SHOWN = 32
+_TYPES = ("to_", "dtype", "element_type", "output_dtype")
 _UNDER_CONSTRUCTION = "_under_construction"
 _TORCH_STATE = frozenset(vars(nn.Module()))
 
@@ -107,6 +109,14 @@ class Op(nn.Module):
         else:
             _rebuild(self, name, tuple(value) if isinstance(value, list) else value)
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if args and isinstance(args[0], fx.Proxy):
+            return call_as_leaf(args[0].tracer, self, args)
+        if torch.jit.is_tracing():
+            with guarding_sizes():
+                return super().__call__(*args, **kwargs)
+        return super().__call__(*args, **kwargs)
+
     def keywords(self) -> dict[str, Any]:
         """The constructor's arguments, less those that hold their default."""
         return {
@@ -117,7 +127,7 @@ class Op(nn.Module):
 
     def extra_repr(self) -> str:
         return ", ".join(
-            f"{name}={_shown(value)}"
+            f"{name.rstrip('_')}={NAMES.get(value, value) if name in _TYPES else _shown(value)}"
             for name, value in self.keywords().items()
             if not isinstance(value, nn.Module)
         )

@@ -45,6 +45,7 @@ CARRIERS = {
 }
 
 ELEMENT_TYPES = {dtype: element_type for element_type, dtype in NATIVE.items()}
+NAMES = {kind: str(dtype).removeprefix("torch.") for kind, dtype in NATIVE.items()}
 
 
 def torch_dtype(element_type: int) -> torch.dtype:

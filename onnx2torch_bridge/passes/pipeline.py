@@ -26,8 +26,10 @@ from .inlining import inline_functions
 from .interface import corrected_signature, declared_signature, keep_weights_out_of_inputs
 from .layers.recognition import recognise_layers
 from .layout import put_channels_last
+from .scopes import assign_scopes, note_symbols
 from .shared_memory import copy_shared_results
 from .support import check_support
+from .untying import untie_equal_weights
 from .weights import mark_weights, settle_weights
 
 
@@ -66,12 +68,13 @@ def prepare(
     resize: Callable[[ir.Graph, Signature], Signature] | None = None,
     trainable: Mapping[str, bool] | None = None,
 ) -> Signature:
-    """Takes an exposed model to the form that lowering translates node for node.
+    """Brings an exposed model to the newest opset, with types, fusions and layers with weights.
 
     `resize` frees sizes that the file has baked in, and gives the signature that results.
     """
     graph = model.graph
     check_support(model)
+    note_symbols(graph)
     lift_constants(graph, read_weights=read_weights)
     upgrade_opsets(model)
     remove_identities(graph)
@@ -87,7 +90,14 @@ def prepare(
     remove_unused_nodes(graph)
     recognise_layers(graph)
     remove_unused_nodes(graph)
+    return signature
+
+
+def refine(graph: ir.Graph) -> None:
+    """The passes after `prepare`. They make weights from others only by `Constant.moved`, so that
+    a state_dict of format 1, which ended with `prepare`, can follow."""
+    assign_scopes(graph)
+    untie_equal_weights(graph)
     settle_weights(graph)
     put_channels_last(graph)
     copy_shared_results(graph)
-    return signature

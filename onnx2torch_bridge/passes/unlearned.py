@@ -48,7 +48,9 @@ def is_named_as_literal(constant: Constant) -> bool:
 def is_count(constant: Constant) -> bool:
     """Whether it is 0, 1, 2 and so on."""
     data = constant.tensor
-    return not data.is_meta and torch.equal(data.flatten().double(), torch.arange(data.numel()).double())
+    return not data.is_meta and torch.equal(
+        data.flatten().double(), torch.arange(data.numel()).double()
+    )
 
 
 def is_known_table(constant: Constant) -> bool:

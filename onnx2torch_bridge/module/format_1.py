@@ -1,0 +1,313 @@
+"""Opens what was stored in format 1: saved modules, and state_dicts.
+
+Format 1 had one flat graph, fewer stock layers and other rules for paths. A saved module is grouped
+into blocks, and keeps its paths. For a state_dict, which may come without a version, conversion
+notes what format 1 made of the graph. Its keys are worked out from the notes when one is loaded.
+"""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from operator import attrgetter
+from typing import Any
+
+import onnx_ir as ir
+from torch import Tensor, fx, nn
+
+from ..ir_tools.cleanup import is_result
+from ..ir_tools.editing import (
+    STOCK,
+    Constant,
+    apply_moves,
+    convention_of,
+    is_op,
+    traits_of,
+)
+from ..ir_tools.naming import (
+    INLINER_PREFIX,
+    Path,
+    as_path,
+    leaf_name,
+    path_of_layer,
+    path_of_tensor,
+)
+from ..ops.base import Slot
+from ..passes.folding import is_quantised
+from .blocks import Container
+from .grouping.grouping import group
+from .grouping.layout import Folder, Frame, Layout, Member, is_host, is_inside, reserved_in_blocks
+from .origin import ELEMENT_TYPE, ORIGIN
+
+_LAYER_TENSORS = ("weight", "bias", "running_mean", "running_var")
+_MEMBERS = ("_parameters", "_buffers", "_modules")
+_COUNTER = "num_batches_tracked"
+_HOST_ARITHMETIC = (
+    *("Add", "Sub", "Mul", "Div", "Mod", "Neg", "Abs", "Min", "Max", "Floor", "Ceil", "Sqrt"),
+    *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "And", "Or", "Not", "Cast"),
+    *("Where", "ReduceProd", "ConstantOfShape"),
+)
+_RESERVED_INSIDE = frozenset(dir(nn.Module()))
+_NUMBERED_CONSTANT = re.compile(r"(.*constant)(?:_(\d+))?")
+
+
+class Notes:
+    """The members that format 1 made of a graph whose first stock layers were just recognised.
+
+    A member is [kind, scope, leaf, claim, content]. A layer's content is the numbers of its
+    tensors, a tensor's is its own number, and an operator's is the members of each subgraph.
+    """
+
+    def __init__(self, graph: ir.Graph) -> None:
+        self._numbers: dict[Constant, int] = {}
+        self._on_host: set[ir.Value] = set()
+        self._members = self._of_graph(graph)
+
+    def finish(self, module: nn.Module, origins: Mapping[int, Constant]) -> str:
+        """`origins` has the constant behind each of the module's tensors, by its id."""
+        sources: dict[str, Any] = {}
+        for key, tensor in module.state_dict(keep_vars=True).items():
+            constant = origins.get(id(tensor))
+            if constant is not None and constant.source in self._numbers:
+                sources[key] = [self._numbers[constant.source], constant.moves]
+            elif constant is not None or key.endswith(_COUNTER):
+                sources[key] = None
+        return json.dumps([self._members, sources])
+
+    def _of_graph(self, graph: ir.Graph) -> list[Any]:
+        members: list[Any] = []
+        layers: dict[tuple[Any, ...], list[Any]] = {}
+        fetched: set[Constant] = set()
+        for node in graph:
+            if self._runs_on_host(node):
+                self._on_host.update(node.outputs)
+            elif node.domain == STOCK:
+                members += self._of_layer(node, layers)
+            else:
+                inner = {
+                    name: self._of_graph(given.value)
+                    for name, given in node.attributes.items()
+                    if given.type == ir.AttributeType.GRAPH
+                }
+                for constant in _state_of(node):
+                    if constant not in fetched:
+                        fetched.add(constant)
+                        leaf = "weight" if constant.trainable else "constant"
+                        claim = path_of_tensor(constant.original_name)
+                        members.append(
+                            ["tensor", _scope(node), leaf, claim, self._number(constant)]
+                        )
+                if not is_result(node):
+                    members.append(["operator", _scope(node), leaf_name(node.op_type), (), inner])
+        return members
+
+    def _runs_on_host(self, node: ir.Node) -> bool:
+        variables = [value for value in node.inputs if value and not isinstance(value, Constant)]
+        if not variables or not self._on_host.issuperset(variables):
+            return is_op(node, "Shape", "Size")
+        return traits_of(node).moves_elements or is_op(node, "Shape", "Size", *_HOST_ARITHMETIC)
+
+    def _of_layer(self, node: ir.Node, layers: dict[tuple[Any, ...], list[Any]]) -> list[Any]:
+        held = node.inputs[1:]
+        if not held:
+            return [["operator", _scope(node), leaf_name(node.op_type), (), {}]]
+        key = (node.op_type, *held, *(repr(given.value) for given in node.attributes.values()))
+        is_new = key not in layers
+        if is_new:  # Each layer had statistics of its own.
+            layers[key] = [
+                *held[:2],
+                *(each.moved() for each in held[2:] if isinstance(each, Constant)),
+            ]
+        for index, tensor in enumerate(layers[key][2:], 3):
+            node.replace_input_with(index, tensor)
+        numbers = [None if each is None else self._number(each) for each in layers[key]]
+        member = ["layer", _scope(node), leaf_name(node.op_type), path_of_layer(held[:2]), numbers]
+        return [member] * is_new
+
+    def _number(self, constant: Constant) -> int:
+        constant.source, constant.moves = constant, ()
+        return self._numbers.setdefault(constant, len(self._numbers))
+
+
+def _state_of(node: ir.Node) -> list[Constant]:
+    """The constants of an operator that format 1 kept in the state_dict."""
+    return [
+        value
+        for index, value in enumerate(node.inputs)
+        if isinstance(value, Constant)
+        and _slot(node, index) in (Slot.TENSOR, Slot.FIXED)
+        and (
+            (value.trainable and (value.role_is_final or value.tensor.numel() > 1))
+            or is_quantised(value)
+            or any(_slot(*use) is Slot.FIXED for use in value.uses())
+        )
+    ]
+
+
+def _slot(node: ir.Node, index: int) -> Slot:
+    takes = convention_of(node)
+    return Slot.TENSOR if takes is None else takes.slot(index)
+
+
+def _scope(node: ir.Node) -> str:
+    """As dotted text, which is not yet made safe."""
+    if scopes := node.metadata_props.get("pkg.torch.onnx.name_scopes"):
+        return str(("", *re.findall(r"'([^']*)'", scopes)[:-1])[-1])
+    parts = [part for part in INLINER_PREFIX.sub("", node.name or "").split("/")[:-1] if part]
+    pairs = zip(parts, [*parts[1:], ""], strict=False)
+    return ".".join(part for part, following in pairs if not following.startswith(part + "."))
+
+
+def _keys(members: list[Any], reserved: frozenset[str]) -> list[tuple[str, int]]:
+    """Each key of a format 1 state_dict, with the number of its tensor."""
+    keys = []
+    for (kind, *_, content), path in zip(members, _paths(members, reserved), strict=True):
+        key = ".".join(path)
+        if kind == "tensor":
+            keys.append((key, content))
+        elif kind == "layer":
+            named = zip(_LAYER_TENSORS, content, strict=False)
+            keys += [(f"{key}.{name}", number) for name, number in named if number is not None]
+        else:
+            for name, inner in content.items():
+                keys += [(f"{key}.{name}.{rest}", n) for rest, n in _keys(inner, reserved)]
+    return keys
+
+
+def _paths(members: list[Any], reserved: frozenset[str]) -> list[Path]:
+    root = Folder(reserved, _RESERVED_INSIDE)
+    kinds, leaves = [member[0] for member in members], [member[2] for member in members]
+    scopes = [as_path(member[1].split(".")) for member in members]
+    claims = [tuple(member[3]) for member in members]
+    layers_first = sorted(range(len(members)), key=lambda index: kinds[index] != "layer")
+    modules = [index for index in layers_first if kinds[index] != "tensor"]
+    layers_in = Counter(scopes[index] for index in modules if kinds[index] == "layer")
+    modules_in = Counter(scopes[index] for index in modules)
+    outer = {scope[:depth] for scope in modules_in for depth in range(len(scope))}
+    owned = {claims[index] for index in modules if claims[index] == scopes[index]}
+    paths: list[Path] = [()] * len(members)
+    for index in layers_first:
+        claim = claims[index]
+        if claim and not (claim in owned and scopes[index] not in ((), claim)):
+            paths[index] = root.take(claim)
+    for index in modules:
+        scope = scopes[index]
+        is_alone = (layers_in if kinds[index] == "layer" else modules_in)[scope] == 1
+        if not paths[index] and scope and is_alone and scope not in outer and root.is_free(scope):
+            paths[index] = root.take(scope)
+    return [
+        path or root.take((*scope, leaf))
+        for path, scope, leaf in zip(paths, scopes, leaves, strict=True)
+    ]
+
+
+def _renumbered(keys: list[tuple[str, int]], given: Mapping[str, Any]) -> list[tuple[str, int]]:
+    """`constant_7` counted constants outside the state_dict too, so only their order is known."""
+    stored: dict[str, list[str]] = {}
+    found = filter(None, map(_NUMBERED_CONSTANT.fullmatch, given))
+    for match in sorted(found, key=lambda match: int(match[2] or 0), reverse=True):
+        stored.setdefault(match[1], []).append(match[0])
+    matches = [_NUMBERED_CONSTANT.fullmatch(key) for key, _ in keys]
+    counts = Counter(match[1] for match in matches if match)
+    whole = {stem for stem, count in counts.items() if len(stored.get(stem, ())) == count}
+    return [
+        (stored[match[1]].pop() if match and match[1] in whole else key, number)
+        for (key, number), match in zip(keys, matches, strict=True)
+    ]
+
+
+def migrate_state_dict(
+    module: nn.Module,
+    notes: str,
+    given: dict[str, Any],
+    version: int | None,
+    reserved: frozenset[str],
+) -> None:
+    """If `given` is in format 1, brings it up to date in place.
+
+    What format 1 left out of the state_dict keeps the value that it has in the module.
+    """
+    members, sources = json.loads(notes)
+    keys = _renumbered(_keys(members, reserved), given)
+    old_keys = {number: key for key, number in reversed(keys) if key in given}
+    own = module.state_dict()
+    migrated = dict(given)
+    for key, _ in keys:
+        migrated.pop(key, None)
+    for key, source in sources.items():
+        if source is not None and source[0] in old_keys and key in own:
+            old = old_keys[source[0]]
+            migrated[key] = _moved(given[old], source[1])
+            if key.endswith(".running_mean"):
+                counter = old.removesuffix("running_mean") + _COUNTER
+                if counter in given:
+                    migrated.pop(counter, None)
+                    migrated[key.removesuffix("running_mean") + _COUNTER] = given[counter]
+    # A key that the module has no place for stays, for load_state_dict to report.
+    used = {source[0] for key, source in sources.items() if source and key in own}
+    migrated |= {k: given[k] for k, n in keys if k in given and n not in used and k not in migrated}
+    gain = _fit(migrated, own) - _fit(given, own)
+    if gain < 0 or (gain == 0 and version is None and _fit(given, own) == len(own) == len(given)):
+        return
+    added = {key: own[key] for key, source in sources.items() if source is None and key in own}
+    given.clear()
+    given.update(added | migrated)
+
+
+def _moved(tensor: Tensor, moves: list[Any]) -> Tensor | None:
+    try:
+        return apply_moves(tensor, moves)
+    except (RuntimeError, IndexError):  # It is some other tensor, under the same key.
+        return None
+
+
+def _fit(given: Mapping[str, Any], own: Mapping[str, Any]) -> int:
+    shapes = ((getattr(given.get(k), "shape", None), getattr(own[k], "shape", ())) for k in own)
+    return sum(found == wanted for found, wanted in shapes)
+
+
+def regroup(module: fx.GraphModule, graph: fx.Graph, reserved: frozenset[str]) -> None:
+    """Gives a module that was saved in format 1 its blocks. It has its members, and no graph."""
+    scopes = dict(_scopes(module, ()))
+    members = {(*path, name): each for path in scopes for name, each in _members(scopes[path])}
+    for scope in scopes.values():
+        vars(scope).pop("_watched", None)
+    layout = Layout(graph)
+    for node in graph.nodes:
+        if node.op in ("call_module", "get_attr"):
+            path = tuple(node.target.split("."))
+            # If an edit reaches into a layer, or a name has become reserved, the graph stays flat.
+            if path[:-1] not in scopes or not reserved_in_blocks().isdisjoint(path):
+                module.graph = graph
+                return
+            if path not in members:
+                members[path] = Member(attrgetter(node.target)(module), path[-1])
+            layout.members[node] = members[path]
+            if node.op == "call_module":
+                layout.stacks[node] = tuple(Frame(path[:depth]) for depth in range(1, len(path)))
+        is_ours = node.meta.keys() & {ORIGIN, ELEMENT_TYPE} or is_host(node)
+        layout.keeps_order |= node.op.startswith("call") and not is_ours
+    for path, member in members.items():
+        member.path = path
+        layout.keeps_order |= getattr(member.item, "inplace", False)
+    layout.unused = list(members.values())
+    for name in _MEMBERS:
+        vars(module)[name] = {}
+    group(layout, module, reserved)
+    for path, scope in scopes.items():
+        if path and any(is_inside(each, path) for each in members):
+            state = {name: value for name, value in vars(scope).items() if name not in _MEMBERS}
+            vars(module.get_submodule(".".join(path))).update(state)
+
+
+def _scopes(module: nn.Module, path: Path) -> Iterator[tuple[Path, nn.Module]]:
+    yield path, module
+    for name, child in module._modules.items():
+        if type(child) is Container:
+            yield from _scopes(child, (*path, name))
+
+
+def _members(scope: nn.Module) -> Iterator[tuple[str, Member]]:
+    for name, item in (scope._parameters | scope._buffers | scope._modules).items():
+        if item is not None and type(item) is not Container:
+            yield name, Member(item, name, is_state=name not in scope._non_persistent_buffers_set)

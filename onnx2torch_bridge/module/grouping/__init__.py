@@ -1,0 +1,1 @@
+"""Turns a flat graph, whose nodes know their scopes, into nested modules. See `group`."""
