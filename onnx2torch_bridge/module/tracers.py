@@ -26,7 +26,7 @@ def call_traced(
 
 
 def _recorded(tracer: Any, module: nn.Module, steps: Sequence[Step], inputs: Sequence[Any]) -> Any:
-    """Arithmetic on sizes cannot run on proxies, so each step is written into the trace as it is."""
+    """Arithmetic on sizes cannot run on proxies, so each step goes into the trace as it is."""
     path = tracer.path_of_module(module)
 
     def record(step: Step, args: Any, kwargs: Any) -> Any:

@@ -11,6 +11,7 @@ from torch import fx, nn
 from ..errors import ExportError
 from ..ir_tools.cleanup import RESULT
 from ..ir_tools.editing import Constant, Rewrite, is_op, set_input
+from ..module.inlining import flat_graph
 from ..module.origin import ELEMENT_TYPE, ORIGIN, Origin
 from ..ops import dtypes
 from ..ops.base import BRIDGE, Op, Placed, Slot
@@ -44,7 +45,7 @@ class _Raiser:
         """An ir.Value, a Number, or a tuple of values for a node with several outputs."""
 
     def run(self, arguments: Sequence[Any], host_results: int = 0) -> ir.Graph:
-        out, graph = self.out, self.module.graph
+        out, graph = self.out, flat_graph(self.module)
         self.made.update(zip(graph.find_nodes(op="placeholder"), arguments, strict=True))
         for node in graph.nodes:
             if node.op not in ("placeholder", "output"):
