@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from ..module.inlining import flat_graph
 from ..module.origin import ORIGIN
 from ..ops.host import ToHost, ToTensor
 
@@ -53,7 +54,8 @@ class _Flow:
 
 
 def _trace(module: Any, arguments: Sequence[_Flow], prefix: Path, boxes: list[Box]) -> list[_Flow]:
-    flows = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
+    graph = flat_graph(module)
+    flows = dict(zip(graph.find_nodes(op="placeholder"), arguments, strict=True))
     interpreter = fx.Interpreter(module)
 
     def flow_of(argument: Any) -> _Flow:
@@ -61,7 +63,7 @@ def _trace(module: Any, arguments: Sequence[_Flow], prefix: Path, boxes: list[Bo
             return flows[argument]
         return _Flow(fx.map_arg(argument, lambda node: flows[node].value), [])
 
-    for node in module.graph.nodes:
+    for node in graph.nodes:
         if node.op == "output":
             (result,) = node.args
             return list(map(flow_of, result if isinstance(result, tuple) else [result]))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from ..module.inlining import flat_graph
 from ..module.origin import ORIGIN
 from ..validation.nodes import Progress
 
@@ -87,7 +88,7 @@ def time_nodes(
 
 class _Timer(fx.Interpreter):
     def __init__(self, module: fx.GraphModule, device: torch.device) -> None:
-        super().__init__(module)
+        super().__init__(module, graph=flat_graph(module))
         self.extra_traceback = False
         self.device = device
         self.times: dict[fx.Node, list[float]] = defaultdict(list)

@@ -59,7 +59,7 @@ class Constant(ir.Value):
         self.role_is_final = False
         """Whether the user chose it, or a module that was exported had it."""
         self.may_differ = False
-        """Whether another checkpoint of the same architecture may have other values here."""
+        """Whether another checkpoint may have other values. If it stays a tensor, it is state."""
         self.is_state = False
         """Whether it is in the state_dict, so that no pass may build its values into the graph."""
         self.source, self.moves = self, tuple[Move, ...]()
@@ -76,21 +76,19 @@ class Constant(ir.Value):
             raise InvalidModelError(f"The constant {self.name!r} holds strings, not numbers.")
         return self.data
 
-    def rearranged(self, data: torch.Tensor) -> "Constant":
-        """The same weight in another layout. Use it only if this one then has no uses left."""
-        other = Constant(data, self.element_type, self.name)
-        other.from_initializer, other.mapped = self.from_initializer, self.mapped
-        other.may_be_weight, other.trainable = self.may_be_weight, self.trainable
-        other.original_name, other.given_role = self.original_name, self.given_role
-        other.role_is_final = self.role_is_final
-        other.may_differ, other.is_state = self.may_differ, self.is_state
-        return other
-
     def moved(self, *moves: Move) -> "Constant":
         """The same weight in another layout, or a part of it. Use it in place of this one."""
-        other = self.rearranged(apply_moves(self.tensor, moves))
-        other.source, other.moves = self.source, (*self.moves, *moves)
+        other = Constant(apply_moves(self.tensor, moves), self.element_type, self.name)
+        for name in _KEPT_WHEN_MOVED:
+            setattr(other, name, getattr(self, name))
+        other.moves = (*self.moves, *moves)
         return other
+
+
+_KEPT_WHEN_MOVED = (
+    *("from_initializer", "original_name", "given_role", "role_is_final", "may_differ"),
+    *("is_state", "source", "mapped", "may_be_weight", "trainable"),
+)
 
 
 def apply_moves(tensor: torch.Tensor, moves: Iterable[Move]) -> torch.Tensor:

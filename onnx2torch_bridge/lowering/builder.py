@@ -276,7 +276,7 @@ class _Builder:
         return self._call(writer, [numbers], user, "to_tensor")
 
     def _fetch(self, constant: Constant, user: ir.Node) -> fx.Node:
-        is_state = constant.is_state or is_quantised(constant) or _fills_fixed_slot(constant)
+        is_state = _is_state(constant)
         path = naming.path_of_tensor(constant.original_name)
         member = Member(
             self.weights.stored(constant),
@@ -346,7 +346,9 @@ def _nested(items: Any) -> Any:
     return tuple(map(_nested, items)) if isinstance(items, list) else items
 
 
-def _fills_fixed_slot(constant: Constant) -> bool:
+def _is_state(constant: Constant) -> bool:
+    if constant.is_state or constant.may_differ or is_quantised(constant):
+        return True
     return any(
         (takes := convention_of(user)) is not None and takes.slot(index) is Slot.FIXED
         for user, index in constant.uses()

@@ -51,6 +51,7 @@ def _without_weights(model: ir.Model) -> onnx.ModelProto:
     proto.graph.input.extend(
         onnx.helper.make_tensor_value_info(name, tensor.dtype, tensor.shape.numpy())
         for name, tensor in large.items()
+        if not everything[name].is_graph_input()
     )
     return proto
 

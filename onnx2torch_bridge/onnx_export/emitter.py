@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 from ..errors import ExportError
-from ..ir_tools.editing import Constant, NodeMaker
+from ..ir_tools.editing import Constant, NodeMaker, Role
 from ..ir_tools.wrappers import given_inputs
+from ..module.converted import ConvertedModule
 from ..module.origin import Origin
 from ..ops import dtypes
 
@@ -20,8 +21,13 @@ class NeedsTracing(ExportError):
 class Tensors:
     """One constant for each of a module's tensors, named by its path."""
 
-    def __init__(self, root: nn.Module, cast_to: int) -> None:
-        self.cast_to = cast_to
+    def __init__(self, root: ConvertedModule) -> None:
+        self.following = root._following
+        """What an element type has become, if the module was cast."""
+        is_uniform = root._following(dtypes.FLOAT) == root._cast_to
+        self.cast_to = root._cast_to if is_uniform else 0
+        """The type of all floats, if a cast has given them one."""
+        self._state = set(map(id, root.state_dict(keep_vars=True).values()))
         named = (*root.named_buffers(), *root.named_parameters())
         self._names = {id(tensor): name for name, tensor in named}
         self._constants: dict[int, Constant] = {}
@@ -37,12 +43,9 @@ class Tensors:
             carried = element_type if element_type in dtypes.CARRIERS else None
             self._constants[id(data)] = made = Constant(data, carried, name)
             made.trainable = isinstance(data, nn.Parameter)
+            if id(data) in self._state:
+                made.given_role = Role.PARAMETER if made.trainable else Role.BUFFER
         return self._constants[id(data)]
-
-    def following(self, element_type: int) -> int:
-        """What a type has become, if the module was cast."""
-        is_cast = self.cast_to and element_type in dtypes.STANDARD_FLOATS
-        return self.cast_to if is_cast else element_type
 
 
 class Emitter(NodeMaker):

@@ -1,5 +1,6 @@
 """Assembles the ONNX model of a converted module."""
 
+import json
 from collections import Counter
 
 import onnx
@@ -8,7 +9,7 @@ from torch import nn
 
 from ..errors import ExportError
 from ..ir_tools.cleanup import is_result, remove_unused_nodes
-from ..ir_tools.editing import Constant, Rewrite, graphs, label, remove, subgraphs, walk
+from ..ir_tools.editing import Constant, Rewrite, Role, graphs, label, remove, subgraphs, walk
 from ..ir_tools.schemas import NEWEST_OPSETS, newest_usable_opset
 from ..module.converted import ConvertedModule
 from ..module.hooks import has_forward_hooks
@@ -18,13 +19,14 @@ from ..opsets.downgrade import Inexpressible, downgrade_opsets
 from ..passes.fusions.fuse import decompose, unfuse
 from ..passes.inference import infer_types
 from ..passes.interface import corrected_signature
+from ..passes.provenance import ROLES
 from ..reading.signature import Signature
 from ..reading.value_types import TensorType, ir_value
 from .casts import cast_around_float32_operators
 from .checking import check_model
 from .emitter import NeedsTracing, Tensors
 from .graph_writer import raise_graph
-from .operators import absorb_conv_step
+from .operators import DEFAULT, absorb_conv_step
 from .tensors import as_initializer
 
 OLDEST_OPSET = 11
@@ -65,8 +67,9 @@ def _write_at(module: ConvertedModule, opset: int) -> ir.Model:
         if INPUT not in placeholder.meta:
             raise NeedsTracing(f"the input {placeholder.name!r} was added by hand")
         name = placeholder.meta[INPUT][0]
-        inputs.append(ir_value(name, signature.inputs[name]))
-    graph = raise_graph(module, Tensors(module, module._cast_to), inputs)
+        inputs.append(ir_value(name, (signature.inputs | signature.optional_inputs)[name]))
+    tensors = Tensors(module)
+    graph = raise_graph(module, tensors, inputs)
     unfuse(graph)
     _dissolve_steps(graph)
     remove_unused_nodes(graph)
@@ -75,8 +78,8 @@ def _write_at(module: ConvertedModule, opset: int) -> ir.Model:
     opsets = {**info.opsets, "": opset}
     for node in walk(graph):
         opsets.setdefault(node.domain, NEWEST_OPSETS.get(node.domain, 1))
-    if module._cast_to:
-        cast_around_float32_operators(graph, opsets, module._cast_to)
+    if tensors.cast_to:
+        cast_around_float32_operators(graph, opsets, tensors.cast_to)
     _declare_outputs(graph, signature)
     decompose(graph, opset)
     downgrade_opsets(graph, opsets)
@@ -102,7 +105,7 @@ def _fold_transposes(graph: ir.Graph) -> None:
         if isinstance(weight, Constant) and weight.trainable and weight.tensor.ndim == 2:
             users = [use.node for use in weight.uses()]
             if all(map(_swaps_axes, users)):
-                columns = weight.rearranged(weight.tensor.detach().t())
+                columns = weight.moved(("detach",), ("t",))
                 for user in users:
                     user.outputs[0].replace_all_uses_with(columns)
                     user.replace_input_with(0, columns)
@@ -163,6 +166,12 @@ def _name_and_store(graph: ir.Graph) -> None:
     interface = dict.fromkeys((*graph.inputs, *graph.outputs))
     for value in interface:
         value.name = values.take(value.name)
+    roles = {}
+    for value in graph.inputs:
+        if (default := value.meta.get(DEFAULT)) is not None:
+            value.const_value = as_initializer(default, str(value.name)).const_value
+            graph.register_initializer(value)
+            roles[value.name] = default.given_role or Role.CONSTANT
     stored: dict[ir.Value, ir.Value] = {}
     for node in walk(graph):
         node.name = nodes.take(node.name or node.op_type)
@@ -171,6 +180,7 @@ def _name_and_store(graph: ir.Graph) -> None:
                 if used not in stored:
                     stored[used] = as_initializer(used, values.take(used.name or "/constant"))
                     graph.register_initializer(stored[used])
+                    roles[stored[used].name] = used.given_role or Role.CONSTANT
                 node.replace_input_with(index, stored[used])
         inner_inputs = [value for inner in subgraphs(node) for value in inner.inputs]
         for value in (*inner_inputs, *node.outputs):
@@ -180,6 +190,7 @@ def _name_and_store(graph: ir.Graph) -> None:
                     value.type = value.shape = None  # Runtimes infer these again.
         for inner in subgraphs(node):
             inner.name = nodes.take(f"{node.name}_graph")
+    graph.metadata_props[ROLES] = json.dumps(roles)
 
 
 class _Names:

@@ -12,12 +12,15 @@ from torch import nn
 from ..errors import ExportError
 from ..ir_tools.editing import Constant, attribute, input_at, make_attribute, set_attribute
 from ..ir_tools.schemas import attribute_types, newest_schema
+from ..module.casting import within_range
 from ..ops import dtypes
-from ..ops.base import BRIDGE, CONTEXT_KEYWORDS, Op
+from ..ops.base import BRIDGE, CONTEXT_KEYWORDS, Op, Placed
 from ..reading.tensors import to_numpy
 from .emitter import Emitter
 from .host_arithmetic import as_tensor
 
+DEFAULT = "default"
+"""The key in an optional input's `meta` of its default value."""
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 
 
@@ -40,13 +43,16 @@ def attributes_of(out: Emitter, wrapper: Op) -> list[ir.Attr]:
 
 
 def _follow_cast(out: Emitter, wrapper: Op, values: dict[str, Any], types: dict[str, int]) -> None:
-    cast_to = out.tensors.cast_to
-    if not cast_to or not getattr(wrapper, "follows_module", False):
+    if not isinstance(wrapper, Placed) or not getattr(wrapper, "follows_module", False):
         return
+    if not out.tensors.cast_to and wrapper.made_dtype == wrapper.declared_dtype:
+        return
+    dtype = wrapper.made_dtype
+    cast_to = dtypes.ELEMENT_TYPES[dtype]
     if wrapper.onnx_op == ("", "ConstantOfShape"):
-        dtype = dtypes.torch_dtype(cast_to)
-        value, largest = values.get("value", torch.zeros(1)).double(), torch.finfo(dtype).max
-        values["value"] = value.clamp(-largest, largest).where(value.isfinite(), value).to(dtype)
+        values["value"] = within_range(values.get("value", torch.zeros(1)).double(), dtype).to(
+            dtype
+        )
     # With no type of their own, these operators follow an input.
     follows_input = wrapper.onnx_op[1].endswith(("Like", "DequantizeLinear"))
     for name in _TYPE_ATTRIBUTES:
@@ -92,7 +98,10 @@ def write_bridge_step(out: Emitter, step: Any, args: Sequence[Any]) -> ir.Value:
             return out.add("DequantizeLinear", *inputs, domain=step.domain, **attributes)
         case (_, "FakeQuantize"):
             return _quantize_and_back(out, step, args)
-        case (_, "ToHost" | "RowMajor" | "ChannelsLast"):
+        case (_, "Default"):
+            args[1].meta[DEFAULT] = x
+            return args[1]  # type: ignore[no-any-return]
+        case (_, "Copy" | "NormPad" | "NormCrop" | "ToHost" | "RowMajor" | "ChannelsLast"):
             return x  # type: ignore[no-any-return]
     raise ExportError(
         f"Cannot export {out.origin or repr(out.name)}: ONNX has nothing that stands for the "

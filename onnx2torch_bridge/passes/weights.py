@@ -60,7 +60,6 @@ def settle_weights(graph: ir.Graph) -> None:
             is_guess = constant.given_role is None
             is_fixed = is_fixed_filter(constant) or (is_guess and is_statistic(constant, graph))
             constant.trainable = not is_fixed
-        constant.is_state |= constant.may_differ
 
 
 def _constants(graph: ir.Graph) -> Iterator[Constant]:
@@ -94,7 +93,8 @@ def _mark(
         constant.trainable = constant.may_be_weight and (
             constant.tensor.numel() > 1 or _is_learned_number(constant, lists_state)
         )
-    constant.is_state = constant.trainable or (constant.may_differ and _is_odd_factor(constant))
+    is_kept = constant.given_role is Role.BUFFER or _is_odd_factor(constant)
+    constant.is_state = constant.trainable or (constant.may_differ and is_kept)
 
 
 def is_named_as_learned(name: str | None) -> bool:

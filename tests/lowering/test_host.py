@@ -52,7 +52,7 @@ def test_reshapes_never_cross_to_tensors(name, rank_known):
 
 def test_the_code_reads_as_written_by_hand():
     code = bridge.convert(model_of(RESHAPES["gather"])).code
-    assert "x.shape" in code and "self.reshape(x, (size_2, size, -1))" in code
+    assert "x.shape" in code and "self.reshape(x, (size_1, size, -1))" in code
 
 
 def test_padding_computed_through_a_matrix_stays_on_the_host():

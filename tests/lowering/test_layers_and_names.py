@@ -33,9 +33,7 @@ def test_scopes_become_paths_that_can_be_indexed():
     assert list(module.state_dict()) == ["blocks.0.fc.weight", "blocks.2.weight"]
     assert [name for name, _ in module.blocks[0].named_children()] == ["fc", "act", "add"]
     assert type(module.blocks[0].fc) is nn.Linear and module.blocks[0].fc.weight.is_contiguous()
-    assert list(module.blocks) == [module.blocks[0], module.blocks[-1]]
-    with pytest.raises(IndexError):
-        module.blocks[1]
+    assert [type(each).__name__ for each in module.blocks] == ["Block", "Identity", "Linear"]
 
 
 def test_files_without_scopes_get_short_names():

@@ -9,6 +9,7 @@ from torch import nn
 
 import onnx2torch_bridge as bridge
 from onnx2torch_bridge.compare import Tolerance
+from onnx2torch_bridge.module.inlining import flat_graph
 from onnx2torch_bridge.ops import registry
 from tests.helpers import (
     MINILM,
@@ -60,7 +61,7 @@ class Graph:
 
 
 def called(module):
-    calls = module.graph.find_nodes(op="call_module")
+    calls = flat_graph(module).find_nodes(op="call_module")
     return [type(module.get_submodule(node.target)).__name__ for node in calls]
 
 
@@ -274,8 +275,8 @@ def attention(g, factor=2.0, axis=-1):
 
 
 def torch_attention(g, fill=0.0):
-    columns = g.Mul(g.Transpose("k", perm=[0, 1, 3, 2]), 0.7)
-    weights = g.Softmax(g.Add("mask", g.MatMul(g.Mul(0.7, "q"), columns)))
+    columns = g.Mul(g.Transpose("k", perm=[0, 1, 3, 2]), 0.5)
+    weights = g.Softmax(g.Add("mask", g.MatMul(g.Mul(0.5, "q"), columns)))
     return g.MatMul(g.Where(g.IsNaN(weights), fill, weights), "v")
 
 
@@ -283,7 +284,7 @@ ATTENTIONS = {
     "bert": (attention, ["Expand", "Attention", "NanIfAllMasked"]),
     "torch": (torch_attention, ["Expand", "Attention", "ZeroIfNan"]),
     "scale_first": (
-        lambda g: g.MatMul(g.Softmax(scores(g, g.Mul("q", [0.3]))), "v"),
+        lambda g: g.MatMul(g.Softmax(scores(g, g.Mul("q", [0.25]))), "v"),
         ["Attention"],
     ),
     "idle_cast": (lambda g: g.MatMul(g.Cast(g.Softmax(scores(g)), to=1), "v"), ["Attention"]),
@@ -293,7 +294,7 @@ ATTENTIONS = {
     ),
     "constant_mask": (
         lambda g: g.MatMul(g.Softmax(g.Add(scores(g), floats(5, 6))), "v"),
-        ["Attention"],
+        ["Attention", "Copy"],
     ),
 }
 NOT_ATTENTIONS = {

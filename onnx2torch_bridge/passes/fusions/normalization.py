@@ -230,5 +230,5 @@ def _broadcast_up(
 
 def _without_leading_ones(weight: ir.Value, axes: int) -> ir.Value:
     if isinstance(weight, Constant) and weight.tensor.ndim > axes and len(weight.uses()) == 1:
-        return weight.rearranged(weight.tensor.reshape(weight.tensor.shape[-axes:]))
+        return weight.moved(("reshape", tuple(weight.tensor.shape[-axes:])))
     return weight
