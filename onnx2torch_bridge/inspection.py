@@ -16,7 +16,7 @@ from .module.origin import ModelInfo
 from .passes.pipeline import expose, prepare
 from .passes.support import UnsupportedOperator, unsupported_operators
 from .reading.signature import Signature
-from .reading.sources import Source, read_model
+from .reading.sources import Source, opened_model
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,7 @@ class Inspection:
 
 def inspect(source: Source, *, base_dir: str | os.PathLike[str] | None = None) -> Inspection:
     """Takes the same sources as `convert`."""
-    with converting():
-        model = read_model(source, base_dir=base_dir)
+    with converting(), opened_model(source, base_dir=base_dir) as model:
         info, declared = ModelInfo.of(model), expose(model)
         counts = Counter(
             f"{node.domain}.{node.op_type}" if node.domain else node.op_type

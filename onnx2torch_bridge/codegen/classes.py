@@ -11,11 +11,11 @@ from torch import Tensor, fx, nn
 from torch.fx.graph import CodeGen
 
 from ..errors import ExportError
+from ..ir_tools.naming import Path
 from ..ir_tools.wrappers import attribute_value
-from ..lowering.naming import Path
+from ..module.blocks import Container as Numbered
 from ..module.converted import ConvertedModule
 from ..module.origin import ORIGIN
-from ..module.scope import Numbered
 from . import constructors, interface, support
 from .expressions import is_indexed, member
 from .forward import Forward

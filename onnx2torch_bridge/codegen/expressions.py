@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from ..lowering.naming import Path
+from ..ir_tools.naming import Path
 from ..ops.base import Op
 from .steps import is_scope, path_of
 from .text import Brackets, Code, call, collection, flat, is_name, named_argument, quoted

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from torch import fx
 
-from ..lowering.naming import Path
+from ..ir_tools.naming import Path
 from .expressions import Expressions, member
 from .steps import Function, Step, is_arithmetic, is_list, is_own, is_scope, path_of
 from .text import INDENT, WIDTH, Brackets, Code, call, collection, flat, prefixed, statement

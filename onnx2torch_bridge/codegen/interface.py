@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from torch import fx
 
-from ..lowering.naming import identifier
+from ..ir_tools.naming import identifier
 from ..module.converted import ConvertedModule
 from ..module.origin import INPUT
 from ..ops import dtypes

@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import fx, nn
 
-from ..lowering.naming import Path
+from ..ir_tools.naming import Path
+from ..module.blocks import Container as Scope
 from ..module.origin import ELEMENT_TYPE, ORIGIN
-from ..module.scope import Scope
 
 _MOST_TERMS = 3
 _MOST_INPUTS = 8

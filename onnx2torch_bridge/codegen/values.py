@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import ExportError
-from ..lowering.naming import identifier
+from ..ir_tools.naming import identifier
 from ..ops import dtypes
 from .storing import check_storable
 from .text import Code, Import, call, collection, is_name, prefixed, quoted

@@ -11,8 +11,8 @@ from itertools import count
 
 from torch import fx, nn
 
+from ..ir_tools.naming import identifier, snake_case, variable
 from ..ir_tools.schemas import newest_schema
-from ..lowering.naming import identifier, snake_case, variable
 from ..module.origin import ELEMENT_TYPE, ORIGIN
 from ..ops.dtypes import BOOL
 from ..ops.host import ToHost

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-import torch
 from torch import fx, nn
 
+from ..ops.tracing import is_jit_tracing
 from . import saving
 from .hooks import has_forward_hooks
 from .steps import Step, graph_of, steps_of
@@ -19,9 +19,8 @@ CHAIN_META = "_onnx_meta"
 _OURS = "_stands_for_block"
 
 
-@saving.stored_as("scope")
-class Container(nn.Module):
-    """Holds modules that its parent calls. They can be indexed by name or number."""
+class Indexed(nn.Module):
+    """Its children can be indexed by name or number."""
 
     def _numbers(self) -> list[int]:
         return sorted(int(name) for name in (*self._modules, *self._parameters) if name.isdigit())
@@ -37,13 +36,20 @@ class Container(nn.Module):
         return str(number)
 
     def __getitem__(self, index: int | str | slice) -> Any:
-        return list(self)[index] if isinstance(index, slice) else getattr(self, self._key(index))
+        if isinstance(index, slice):
+            return [getattr(self, str(number)) for number in self._numbers()][index]
+        return getattr(self, self._key(index))
 
     def __setitem__(self, index: int | str, module: nn.Module) -> None:
         setattr(self, self._key(index), module)
 
+
+@saving.stored_as("scope")
+class Container(Indexed):
+    """Holds modules that its parent calls."""
+
     def __iter__(self) -> Iterator[Any]:
-        return (getattr(self, str(number)) for number in self._numbers())
+        return iter(list(self[:]))
 
     def __len__(self) -> int:
         return len(self._numbers())
@@ -124,7 +130,7 @@ def _block_class(name: str, parameters: tuple[str, ...], is_indexed: bool) -> ty
         f"        return _call_traced({arguments})\n"
         f"    return self._run({arguments})\n"
     )
-    names = {"_isinstance": isinstance, "_Proxy": fx.Proxy, "_is_tracing": torch.jit.is_tracing}
+    names = {"_isinstance": isinstance, "_Proxy": fx.Proxy, "_is_tracing": is_jit_tracing}
     forward = _function(source, {**names, "_call_traced": _call_block_traced})
     members = {"forward": forward, "__module__": __name__, _OURS: (name, parameters, is_indexed)}
     return type(name, (Block, Container) if is_indexed else (Block,), members)

@@ -15,11 +15,11 @@ from torch.fx.graph import PythonCode
 
 from ..errors import RUN_FAILURES, blame_node
 from ..ops import dtypes
-from ..ops.tracing import guarding_sizes
+from ..ops.tracing import guarding_sizes, is_jit_tracing
 from ..reading.signature import Signature
 from ..reading.value_types import with_floats
 from . import format_1, saving
-from .blocks import CHAIN_META, Block
+from .blocks import CHAIN_META, Block, Indexed
 from .calling import Input, bind_arguments
 from .casting import careful, target_dtype
 from .origin import INPUT, ORIGIN, ModelInfo, Origin
@@ -81,7 +81,7 @@ class Subgraph(fx.GraphModule):
 
 
 @saving.stored_as("model")
-class ConvertedModule(Subgraph):
+class ConvertedModule(Subgraph, Indexed):
     """An ONNX model. Takes inputs by position or ONNX name; gives a tensor, or a tuple of them."""
 
     _version = saving.FORMAT_VERSION
@@ -173,7 +173,7 @@ def reserved_names() -> frozenset[str]:
 def _guarded(generated: Callable[..., Any], inputs: tuple[Input, ...]) -> Callable[..., Any]:
     def forward(self: ConvertedModule, /, *args: Any, **kwargs: Any) -> Any:
         first = args[0] if args else next(iter(kwargs.values()), None)
-        if isinstance(first, fx.Proxy) or torch.jit.is_tracing():
+        if isinstance(first, fx.Proxy) or is_jit_tracing():
             return _traced(self, generated, args, kwargs)
         values = bind_arguments(inputs, args, kwargs, self._widened)
         try:
@@ -190,7 +190,7 @@ def _guarded(generated: Callable[..., Any], inputs: tuple[Input, ...]) -> Callab
 
 def _traced(model: ConvertedModule, generated: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     # The checks on fixed sizes are then part of a jit trace too.
-    with guarding_sizes() if torch.jit.is_tracing() else nullcontext():
+    with guarding_sizes() if is_jit_tracing() else nullcontext():
         values = bind_arguments(model._inputs(), args, kwargs, model._widened)
         return call_traced(model, lambda: steps_of(model.graph), generated, values)
 

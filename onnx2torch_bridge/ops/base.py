@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from .dtypes import FLOAT, NAMES, STANDARD_FLOATS, torch_dtype
-from .tracing import call_as_leaf, guarding_sizes
+from .tracing import call_as_leaf, guarding_sizes, is_jit_tracing
 
 ML = "ai.onnx.ml"
 MICROSOFT = "com.microsoft"
@@ -112,7 +112,7 @@ class Op(nn.Module):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if args and isinstance(args[0], fx.Proxy):
             return call_as_leaf(args[0].tracer, self, args)
-        if torch.jit.is_tracing():
+        if is_jit_tracing():
             with guarding_sizes():
                 return super().__call__(*args, **kwargs)
         return super().__call__(*args, **kwargs)

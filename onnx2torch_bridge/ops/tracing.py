@@ -19,6 +19,7 @@ _ON_TENSORS: dict[Any, Callable[..., Tensor]] = {
     torch.sym_float: Tensor.double,
     torch.sym_sqrt: lambda number: number.double().sqrt(),
 }
+is_jit_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 _is_guarding = ContextVar("is_guarding", default=False)
 
 
@@ -43,9 +44,7 @@ def guarding_sizes() -> Iterator[None]:
     token = _is_guarding.set(True)
     try:
         with torch.enable_grad(), _Guards(), warnings.catch_warnings():
-            warnings.filterwarnings(
-                "ignore", "Converting a tensor|Using len", torch.jit.TracerWarning
-            )
+            warnings.filterwarnings("ignore", "Converting a tensor|Using len", Warning)
             yield
     finally:
         _is_guarding.reset(token)

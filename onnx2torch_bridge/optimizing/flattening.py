@@ -13,8 +13,8 @@ from torch import Tensor, fx, nn
 from ..errors import InputError
 from ..module.converted import ConvertedModule, Subgraph
 from ..module.hooks import has_forward_hooks
+from ..module.inlining import flat_graph
 from ..module.origin import ELEMENT_TYPE, ORIGIN
-from ..module.scope import Scope
 from ..ops.base import BUILT_IN, Op
 from ..ops.dtypes import NATIVE
 from ..ops.tensor.shapes import Identity
@@ -41,10 +41,11 @@ class Flattener:
         """By the original's id, as deepcopy keeps them, so that tied weights stay tied."""
 
     def flatten(self, module: fx.GraphModule) -> fx.Graph:
-        _refuse_hidden_code(module)
+        if isinstance(module, ConvertedModule):
+            _refuse_hidden_code(module)
         graph = fx.Graph()
         values: dict[fx.Node, Any] = {}
-        for node in module.graph.nodes:
+        for node in flat_graph(module).nodes:
             if node.op == "get_attr":
                 values[node] = self._constant(_member(module, node))
                 continue
@@ -133,11 +134,6 @@ def _refuse_hidden_code(module: fx.GraphModule) -> None:
             "The model's forward was replaced, and optimize reads only its graph. Restore "
             "forward, and put your code in a forward hook or around the optimized module."
         )
-    for path, part in module.named_modules():
-        if isinstance(part, Scope) and has_forward_hooks(part):
-            raise InputError(
-                f"The block {path!r} has a hook or a new forward. Remove it, or hook a layer."
-            )
 
 
 def _member(module: nn.Module, node: fx.Node) -> Any:

@@ -25,7 +25,8 @@ class OptimizedModule(nn.Module):
         self.program = program
         self.signature = replace(model.signature, shape_rule=None)
         self.onnx_info = model.onnx_info
-        self._inputs = model._inputs()
+        types = self.signature.inputs | self.signature.optional_inputs
+        self._inputs = [replace(each, type=types.get(each.name)) for each in model._inputs()]
         tensors = [*model.parameters(), *model.buffers()]
         self._like = next(filter(Tensor.is_floating_point, tensors), torch.empty(0)).new_empty(0)
         self._device_type = self._like.device.type if not self._like.is_meta else "cpu"

@@ -6,7 +6,17 @@ torch keeps that layout from one operator to the next, so one step at the start 
 import onnx_ir as ir
 
 from ..ir_tools.cleanup import is_result
-from ..ir_tools.editing import STOCK, Rewrite, attribute, is_custom, is_op, rank, set_input, walk
+from ..ir_tools.editing import (
+    SCOPE,
+    STOCK,
+    Rewrite,
+    attribute,
+    is_custom,
+    is_op,
+    rank,
+    set_input,
+    walk,
+)
 from ..ops.base import BRIDGE
 from ..ops.nn.kernel_faults import has_empty_windows, loses_digits_with_channels_last
 
@@ -25,7 +35,9 @@ def put_channels_last(graph: ir.Graph) -> None:
             if is_result(node) and (rank(x) or 0) > 2:  # Callers expect to be able to view() it.
                 set_input(node, 0, Rewrite(node).add("RowMajor", x, domain=BRIDGE))
         elif node in convolutions and x and not is_op(x.producer(), "RowMajor", domain=BRIDGE):
-            set_input(node, 0, Rewrite(node).add("ChannelsLast", x, domain=BRIDGE))
+            step = Rewrite(node).add_node("ChannelsLast", [x], {}, domain=BRIDGE)
+            step.meta[SCOPE] = None  # It is no part of the first layer's block.
+            set_input(node, 0, step.outputs[0])
             laid_out.update(node.outputs)
 
 

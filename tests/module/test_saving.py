@@ -17,7 +17,7 @@ from tests.ops.structure_cases import parsed
 
 SAVED = Path(__file__).parents[1] / "saved"
 """A folder for each format. Users hold files like these, so they are never written again."""
-FORMATS = range(1, saving.FORMAT_VERSION + 1)
+FORMATS = sorted(int(folder.name.removeprefix("format-")) for folder in SAVED.glob("format-*"))
 
 MODEL = parsed("""g (float[n, 2] x, bool flag) => (float[n, 2] y, float[?] ones, float[n, 2] noise)
 <float[2, 2] w = {0.5, -1, 0.25, 2}, float[2] b = {1, -1}, float[2] gain = {3, 4},

@@ -61,7 +61,7 @@ def _weights(layout: Layout, node: fx.Node) -> list[Hashable]:
     return [m.path for each in parts if (m := layout.members.get(each)) and m.is_state]
 
 
-def _kind(layout: Layout, node: fx.Node) -> Hashable:
+def _kind(layout: Layout, node: fx.Node) -> tuple[object, ...]:
     member = layout.members.get(node)
     paths = tuple(frame.path for frame in layout.stacks[node])
     return type(member.item) if member else node.target, paths, tuple(_weights(layout, node))
