@@ -36,7 +36,8 @@ def _undo_the_cuda_layout(node: ir.Node) -> None:
         bits = attribute(node, f"{name}_expert_weight_bits") or attribute(
             node, "expert_weight_bits", 4
         )
-        rows = weights.rearranged(_as_rows(weights.tensor, bits))
+        rows = Constant(_as_rows(weights.tensor, bits), weights.element_type, weights.name)
+        rows.from_initializer = weights.from_initializer
         rows.mapped = False
         set_input(node, _WEIGHT_INPUTS[name], rows)
     set_attribute(node, "weights_prepacked", 0)
