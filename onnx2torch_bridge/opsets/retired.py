@@ -13,17 +13,11 @@ import torch
 
 from ..ir_tools.editing import Constant, Rewrite, element_type
 from ..ops import dtypes
-from .upgrade import adapter
+from .upgrade import RETIRED_BEFORE, adapter
 
 Translation = Callable[..., ir.Value]
 
-RETIRED_BEFORE: dict[str, int] = {}
-"""By operator, the opset from which the standard gives its name another meaning."""
 _TO_THE_END = 2**63 - 1
-
-
-def is_retired(node: ir.Node) -> bool:
-    return not node.domain and (node.version or 1) < RETIRED_BEFORE.get(node.op_type, 0)
 
 
 def _retired(*op_types: str, before: int = sys.maxsize) -> Callable[[Translation], Translation]:
@@ -78,6 +72,22 @@ def _scaled_tanh(rewrite: Rewrite, x: ir.Value, /, *, alpha: float, beta: float)
 @_retired("ParametricSoftplus")
 def _softplus(rewrite: Rewrite, x: ir.Value, /, *, alpha: float, beta: float) -> ir.Value:
     return _scale(rewrite, rewrite.add("Softplus", _scale(rewrite, x, scale=beta)), scale=alpha)
+
+
+@_retired("MeanVarianceNormalization", before=9)
+def _mean_variance_normalization(
+    rewrite: Rewrite,
+    x: ir.Value,
+    /,
+    *,
+    across_channels: int = 0,
+    normalize_variance: int = 1,
+    axes: Sequence[int] = (0, 2, 3),  # Some exporters write the later form at an early opset.
+) -> ir.Value:
+    axes = (0, 1, 2, 3) if across_channels else axes
+    if normalize_variance:
+        return rewrite.add("MeanVarianceNormalization", x, axes=axes)
+    return rewrite.add("Sub", x, rewrite.add("ReduceMean", x, axes))
 
 
 @_retired("Crop")

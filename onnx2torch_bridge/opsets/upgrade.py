@@ -16,6 +16,8 @@ from ..ops.registry import import_families
 Adapter = Callable[[ir.Node], None]
 
 _ADAPTERS: dict[tuple[str, str], list[tuple[int, Adapter]]] = {}
+RETIRED_BEFORE: dict[str, int] = {}
+"""By retired operator, the opset from which the standard gives its name another meaning."""
 
 
 def adapter(*op_types: str, before: int, domain: str = "") -> Callable[[Adapter], Adapter]:
@@ -45,6 +47,12 @@ def has_adapter(domain: str, op_type: str) -> bool:
     return (domain, op_type) in _adapters()
 
 
+def is_retired(node: ir.Node) -> bool:
+    if node.domain or not has_adapter("", node.op_type):
+        return False
+    return (node.version or 1) < RETIRED_BEFORE.get(node.op_type, 0)
+
+
 def upgrade_opsets(model: ir.Model) -> None:
     for node in walk(model.graph):
         try:
@@ -60,7 +68,8 @@ def upgrade_opsets(model: ir.Model) -> None:
 
 def _upgrade(node: ir.Node, opset: int) -> None:
     old = schema_at(node.domain, node.op_type, opset)
-    if old is None and (is_custom(node) or newest_schema(node.domain, node.op_type)):
+    is_early = newest_schema(node.domain, node.op_type) and not is_retired(node)
+    if old is None and (is_custom(node) or is_early):
         return  # No older meaning is known.
     if old is not None:
         # A hint about memory reuse at opset 1, with no effect on results.

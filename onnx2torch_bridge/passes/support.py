@@ -15,8 +15,7 @@ from ..ir_tools.schemas import NEWEST_OPSETS, REQUIRED, attribute_types, newest_
 from ..ir_tools.wrappers import given_inputs
 from ..ops.base import BRIDGE
 from ..ops.registry import find
-from ..opsets.retired import is_retired
-from ..opsets.upgrade import has_adapter
+from ..opsets.upgrade import has_adapter, is_retired
 from ..reading.tensors import read_array
 from .defaults import optional_input
 from .gradient_bodies import has_gradient_body

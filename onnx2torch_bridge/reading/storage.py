@@ -16,7 +16,7 @@ import torch
 from numpy.typing import NDArray
 
 from ..atomic import real_path
-from ..errors import InvalidModelError
+from ..errors import InvalidModelError, UnsupportedError
 from .hub import HubFile, follow_links, is_snapshot_link
 
 Kind = TypeVar("Kind")
@@ -165,7 +165,7 @@ class Storage:
                 f"and {tensor.name!r} ends at {end}."
             )
         if self._claimed[location] > _MOST_REUSE * len(content) + _SMALLEST_MAPPED:
-            raise InvalidModelError(
+            raise UnsupportedError(
                 f"The model's tensors claim over {_MOST_REUSE} times the bytes of {location!r}."
             )
         return content[tensor.offset : end]

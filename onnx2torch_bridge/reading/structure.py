@@ -27,7 +27,7 @@ def subgraphs(node: ir.Node) -> Sequence[ir.Graph]:
 def check_structure(model: ir.Model) -> None:
     """Also gives each node, as its `version`, the opset that holds for it."""
     if not model.graph.outputs:
-        raise InvalidModelError("The model has no outputs.")
+        raise UnsupportedError("The model has no outputs.")
     for value in (*model.graph.inputs, *model.graph.outputs):
         if not isinstance(value.name, str) or not value.name:
             raise InvalidModelError(f"An input or output has the invalid name {value.name!r}.")

@@ -45,6 +45,8 @@ def _is_simple(op: GroupQueryAttention, *args: Any) -> bool:
     _, key, value, past_key, past_value, _, _, cos, sin, *extras = (*args, None, None)
     if op.outputs != 3 or op.softcap or op.smooth_softmax == 1 or (key is None) != (value is None):
         return False
+    if op.sliding_window_cache:
+        return False
     if past_key is None or past_value is None or any(each is not None for each in extras):
         return False
     if is_constant(cos, *_FLOATS) and is_constant(sin, cos.dtype):
