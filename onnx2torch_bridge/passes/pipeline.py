@@ -21,6 +21,7 @@ from .fake_quantization import join_quantization_pairs
 from .folding import fold_constants
 from .fusions.fuse import fuse
 from .gradient_bodies import attach_gradient_bodies
+from .idioms.recovery import recover_layers
 from .inference import infer_types
 from .inlining import inline_functions
 from .interface import corrected_signature, declared_signature, keep_weights_out_of_inputs
@@ -98,6 +99,7 @@ def refine(graph: ir.Graph) -> None:
     a state_dict of format 1, which ended with `prepare`, can follow."""
     assign_scopes(graph)
     untie_equal_weights(graph)
+    recover_layers(graph)
     settle_weights(graph)
     put_channels_last(graph)
     copy_shared_results(graph)

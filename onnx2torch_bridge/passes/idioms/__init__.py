@@ -1,0 +1,1 @@
+"""Finds the layers behind the idioms that exporters write for them."""
