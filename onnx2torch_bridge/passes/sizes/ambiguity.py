@@ -14,6 +14,7 @@ from ...ir_tools.editing import (
     label,
     literal,
 )
+from ...ops.base import MICROSOFT
 from .probes import Probes, Refusal, Size
 from .stretching import described, equals_or_inverts, resized_axes, sliced_axes
 
@@ -57,7 +58,9 @@ def check_numbers(probes: Probes, node: ir.Node) -> None:
         doubt = _doubtful_position(probes, node)
     elif is_op(node, "GatherElements", "GatherND", "ScatterElements", "ScatterND"):
         doubt = _doubtful_indices(probes, node)
-    elif is_op(node, "AveragePool", "MaxPool"):
+    elif is_op(node, "AveragePool", "MaxPool") or is_op(
+        node, "QLinearAveragePool", domain=MICROSOFT
+    ):
         doubt = _doubtful_kernel(probes, node)
     elif is_op(node, "Expand", "Tile", "ConstantOfShape"):
         doubt = _doubtful_repeat(probes, node)
@@ -115,11 +118,14 @@ def _doubtful_position(probes: Probes, node: ir.Node) -> str | None:
 
 def _is_clear(position: int, size: Size) -> bool:
     """Whether it is unlike `n`, `n - 2` and `n // 4`, which an exporter writes as plain numbers."""
-    distance = abs(position)
-    fixed_tokens = 2 * size.baked - max(size)
-    if distance <= max(fixed_tokens, 1) or distance > size.baked:
+    distance, length = abs(position), size.baked
+    fixed_tokens = 2 * length - max(size)
+    if position in (0, -1) or distance <= fixed_tokens or distance > length:
         return True
-    return 2 * distance < size.baked and size.baked % distance != 0
+    if distance == 1:
+        return length > 2
+    is_fraction = any(abs(distance * parts - length) < parts for parts in range(2, 5))
+    return 2 * distance < length and length % distance != 0 and not is_fraction
 
 
 def _doubtful_indices(probes: Probes, node: ir.Node) -> str | None:

@@ -167,6 +167,16 @@ class Probes:
         )
 
 
+def recast(node: ir.Node, op_type: str, *inputs: Operand) -> None:
+    """Makes a node another operator. Unlike a new node, it keeps its place in `Probes.order`."""
+    node.meta.setdefault("op_type", node.op_type)
+    node.op_type = op_type
+    node.attributes.clear()
+    node.resize_inputs(len(inputs))
+    for index, operand in enumerate(inputs):
+        set_input(node, index, operand)
+
+
 def _stems_from_data(graph: ir.Graph) -> set[ir.Value]:
     found = set(graph.inputs)
     for node in walk(graph):

@@ -13,7 +13,7 @@ import onnx_ir as ir
 import torch
 
 from ...ir_tools.editing import Constant, Operand, Rewrite, attribute, label, set_input
-from .probes import Factor, Probes, Refusal, Size
+from .probes import Factor, Probes, Refusal, Size, recast
 from .running import run_node, with_data
 
 Plan = list[list[Factor]]
@@ -47,8 +47,28 @@ def plan_reshape(probes: Probes, node: ir.Node) -> Plan:
     if _follows_already(sizes, entries):
         # The file knows best where its axes go.
         return [f if e.varies or e.baked < 1 else [] for f, e in zip(plan, entries, strict=True)]
+    _check_not_reordered(probes, node, plan, target, inferred)
     _write(probes, node, plan, target, inferred)
     return plan
+
+
+def _check_not_reordered(
+    probes: Probes, node: ir.Node, plan: Plan, target: list[int], inferred: int | None
+) -> None:
+    """Some models view `[length, width]` as `[width, length]`, where they might transpose it."""
+    sizes = probes.sizes(node.inputs[0])
+    edges = set(accumulate((size.baked for size in sizes), mul, initial=1))
+    starts = list(accumulate(target, mul, initial=1))
+    crossing = [axis for axis in range(len(target)) if not edges >= {*starts[axis : axis + 2]}]
+    fixed = {target[axis] for axis in crossing if not plan[axis]} - {1}
+    for axis in crossing:
+        lengths = [factor.size.baked for factor in plan[axis] if probes.is_length(factor.size)]
+        size = prod(lengths)
+        if axis != inferred and size != target[axis] and size in fixed:
+            raise Refusal(
+                f"{label(node)} makes the shape {target}, and the file does not say whether "
+                f"{size} or {target[axis]} follows the input's size."
+            )
 
 
 def _follows_already(sizes: list[Size], entries: list[Size]) -> bool:
@@ -200,7 +220,4 @@ def gather_as_reshape(probes: Probes, node: ir.Node) -> None:
     places = torch.arange(prod(baked))
     (taken,) = run_node(node, lambda value: places.reshape(baked) if value is x else given)
     if torch.equal(taken.flatten(), places):
-        node.meta.setdefault("op_type", node.op_type)
-        node.op_type = "Reshape"
-        node.attributes.clear()
-        set_input(node, 1, list(taken.shape))
+        recast(node, "Reshape", x, list(taken.shape))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...compare import compare
-from ...errors import RUN_FAILURES
+from ...errors import RUN_FAILURES, brief
 from ...ir_tools.cleanup import is_result
 from ...ir_tools.editing import attribute, input_at, is_op, label, subgraphs, traits_of
 from ...reading.tensors import to_numpy
@@ -105,7 +105,10 @@ class Rows:
         The values go straight to the node, so nothing before it can tame them.
         """
         given = {value: with_data(self.probes[value][self.probe]) for value in operands(node)}
-        expected = run_node(node, given.__getitem__)
+        try:
+            expected = run_node(node, given.__getitem__)
+        except RUN_FAILURES as error:
+            raise Refusal(f"{label(node)} fails on made-up values: {brief(error)}.") from error
         tried = 0
         for half in (0, 1):
             for changed in self._disturbed(given, 1 - half):

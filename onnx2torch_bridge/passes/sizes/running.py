@@ -10,7 +10,16 @@ from torch import Tensor, nn
 
 from ...errors import RUN_FAILURES, blame_node
 from ...ir_tools.cleanup import is_result
-from ...ir_tools.editing import Constant, attribute, convention_of, is_op, label, subgraphs, walk
+from ...ir_tools.editing import (
+    Constant,
+    attribute,
+    convention_of,
+    is_custom,
+    is_op,
+    label,
+    subgraphs,
+    walk,
+)
 from ...ir_tools.wrappers import build_wrapper, given_inputs, in_slot, wants_host
 
 Lookup = Callable[[ir.Value], Any]
@@ -47,15 +56,23 @@ def run_node(node: ir.Node, lookup: Lookup, body: nn.Module | None = None) -> li
         for name, given in node.attributes.items()
         if given.type == ir.AttributeType.GRAPH
     }
-    wrapper, takes = build_wrapper(node, branches), convention_of(node)
+    wrapper, takes = _built(node, branches), convention_of(node)
     assert takes is not None
     arguments += [None] * (takes.required_inputs - len(arguments))
     for index, given in enumerate(arguments):
         if isinstance(given, Tensor) and wants_host(takes.slot(index), given.ndim):
             items = with_data(given).reshape(-1).tolist()
             arguments[index] = in_slot(items, given.ndim, takes.slot(index))
-    result = _forward(wrapper.eval(), arguments, tries_meta=not branches)
+    result = _forward(wrapper.eval(), arguments, tries_meta=not (branches or is_custom(node)))
     return [_as_tensor(each) for each in (result if len(node.outputs) > 1 else [result])]
+
+
+def _built(node: ir.Node, branches: dict[str, nn.Module]) -> nn.Module:
+    if not is_custom(node):
+        return build_wrapper(node, branches)
+    with torch.random.fork_rng(devices=[]):  # It may draw parameters, and is built for each run.
+        torch.default_generator.manual_seed(0)
+        return build_wrapper(node, branches)
 
 
 def _forward(wrapper: nn.Module, arguments: Sequence[Any], *, tries_meta: bool) -> Any:

@@ -11,11 +11,12 @@ from ...ir_tools.editing import (
     input_at,
     is_op,
     label,
+    literal,
     set_attribute,
     set_input,
     traits_of,
 )
-from .probes import Probes, Refusal
+from .probes import Probes, Refusal, recast
 from .running import operands
 
 _DEFAULT_AXIS = {
@@ -36,6 +37,8 @@ class Squeezes:
         if node in self.done:
             return
         self.done.add(node)
+        if is_op(node, "If"):
+            self._inline_squeeze(node)
         squeeze = next((self.kept[value] for value in operands(node) if value in self.kept), None)
         if squeeze is not None:
             is_kept = self._renumber(node, squeeze)
@@ -50,6 +53,29 @@ class Squeezes:
     def _ones(self, node: ir.Node) -> list[int]:
         sizes = self.probes.sizes(node.inputs[0])
         return [axis for axis, size in enumerate(sizes) if size.baked == 1]
+
+    def _inline_squeeze(self, node: ir.Node) -> None:
+        """Where the batch is free in the file, `x.squeeze(0)` is an If on its size."""
+        squeezing, other = (list(attribute(node, name)) for name in ("then_branch", "else_branch"))
+        if len(squeezing) != 2 or len(other) != 1 or not is_op(squeezing[0], "Squeeze"):
+            return
+        x, condition = squeezing[0].inputs[0], node.inputs[0]
+        if x is not other[0].inputs[0] or literal(input_at(squeezing[0], 1)) != [0]:
+            return
+        if condition in self.probes.from_data or not self.probes.entries(condition)[0].varies:
+            return
+        for inner in (*squeezing, *other):
+            del self.probes.order[inner]
+            inner.resize_inputs(0)
+        recast(node, "Squeeze", x, [0])
+
+    def _multiply_merged(self, node: ir.Node) -> None:
+        """Gemm takes only matrices, so the batch joins its rows for that one node."""
+        rewrite, (x, *weights) = Rewrite(node), node.inputs
+        rows = rewrite.add("Flatten", x, axis=2)
+        product = rewrite.add_node("Gemm", [rows, *weights], {}, ready=node.attributes.values())
+        shape = rewrite.add("Concat", rewrite.add("Shape", x, end=2), [-1], axis=0)
+        recast(node, "Reshape", product.outputs[0], shape)
 
     def _spare_batch(self, node: ir.Node) -> bool:
         sizes = self.probes.sizes(node.inputs[0])
@@ -66,19 +92,22 @@ class Squeezes:
         if axes:
             set_input(node, 1, axes)
         else:
-            node.op_type = "Identity"
-            node.resize_inputs(1)
+            recast(node, "Identity", node.inputs[0])
 
     def _renumber(self, node: ir.Node, squeeze: ir.Node) -> bool:
         """Whether its results still have the extra axis."""
         has_batch = [value in self.kept for value in node.inputs if value]
         ranks = [len(self.probes.sizes(value)) for value in node.inputs if value]
         is_first_alone = has_batch[:1] == [True] and not any(has_batch[1:])
-        if is_result(node):
+        if is_result(node) and node.graph is self.probes.graph:
             return True
         if traits_of(node).elementwise:
             return self._align(node, has_batch, ranks)
         if is_op(node, "MatMul") and _product_broadcasts(has_batch, ranks):
+            return True
+        is_plain = is_op(node, "Gemm") and not attribute(node, "transA", 0)
+        if is_plain and is_first_alone and max(ranks[2:], default=0) < 2:
+            self._multiply_merged(node)
             return True
         if is_op(node, *_DEFAULT_AXIS) and (
             all(has_batch) if node.op_type == "Concat" else is_first_alone

@@ -93,8 +93,8 @@ def free_resize(probes: Probes, node: ir.Node) -> None:
     assert x is not None
     sizes = probes.sizes(x)
     pairs = list(zip(resized_axes(probes, node), entries, strict=False))
-    # One that changes nothing may be there to bring all images to one size.
-    resizes = any(entry.baked != sizes[axis].baked for axis, entry in pairs)
+    # One that changes nothing brings all images to one size, unless it is a pyramid's level.
+    resizes = any(entry.baked != sizes[axis].baked for axis, entry in pairs) or _joins_levels(node)
     changes: dict[int, Operand] = {
         place: Factor(sizes[axis], x, axis).measured(Rewrite(node))
         for place, (axis, entry) in enumerate(pairs)
@@ -103,6 +103,14 @@ def free_resize(probes: Probes, node: ir.Node) -> None:
     }
     if changes:
         probes.set_entries(node, 3, changes)
+
+
+def _joins_levels(resize: ir.Node) -> bool:
+    return any(
+        other and other.producer() is not resize and is_op(other.producer(), "Resize")
+        for user in resize.outputs[0].consumers()
+        for other in user.inputs
+    )
 
 
 def _repeats(data: torch.Tensor, axis: int) -> bool:

@@ -47,6 +47,15 @@ def pyramid():
     return Net(run, fine=conv(3, 4, 2), coarse=conv(4, 4, 2), **layers)
 
 
+def merged_levels():
+    def run(net, x):
+        fine = net.fine(x)
+        levels = [F.interpolate(level, size=fine.shape[2:]) for level in (fine, net.coarse(fine))]
+        return torch.cat(levels, 1)
+
+    return Net(run, fine=conv(3, 4, 2), coarse=conv(4, 4, 2))
+
+
 def vision_transformer():
     def run(net, x):
         x = net.patches(x)

@@ -46,6 +46,7 @@ def assert_follows(net, path, axes, args):
     [
         models.classifier,
         models.pyramid,
+        models.merged_levels,
         models.vision_transformer,
         models.detector_head,
         models.grid_head,
@@ -125,6 +126,9 @@ AMBIGUOUS = {
     "an adaptive pool": lambda x: F.adaptive_avg_pool2d(x, 4),
     "a pool over everything": lambda x: F.avg_pool2d(x, 16),
     "windows": lambda x: x.reshape(1, 3, 4, 4, 16).amax(2),
+    "another order": lambda x: (
+        x.mean((1, 3))[..., None].expand(1, 16, 32).contiguous().view(1, 32, 16)
+    ),
     "a repeat": lambda x: x.mean(3, keepdim=True).repeat(1, 1, 1, 16),
 }
 

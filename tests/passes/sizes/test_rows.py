@@ -15,6 +15,7 @@ from tests.helpers import assert_same, floats, ints, make_model, run_onnxruntime
 CONSTANTS = {
     "eight": np.float32(8),
     "w": floats(4, 4),
+    "bias": floats(4),
     "zero": ints(0),
     "one": ints(1),
     "back": ints(-1),
@@ -26,10 +27,10 @@ CONSTANTS = {
 }
 
 
-def model_of(nodes, shape=(1, 3, 4), dynamic=False):
-    used = {name for node in nodes for name in node.input} | {"eight"}
+def model_of(nodes, shape=(1, 3, 4)):
+    used = {name for node in nodes for name in node.input} | {"eight", "zero"}
     weights = {name: array for name, array in CONSTANTS.items() if name in used}
-    return make_model(nodes, {"x": floats(*shape)}, ["y"], weights, dynamic=dynamic)
+    return make_model(nodes, {"x": floats(*shape)}, ["y"], weights)
 
 
 def hidden(*nodes):
@@ -77,6 +78,10 @@ def test_mixing_that_samples_would_hide_is_refused(name):
         bridge.convert(model_of(MIXING[name]), dynamic_batch=True)
 
 
+def branch(node):
+    return helper.make_graph([node], "branch", [], [ValueInfoProto(name=node.output[0])])
+
+
 def squeezed(*nodes):
     return [make_node("Squeeze", ["x", "zero"], ["a"]), *nodes]
 
@@ -106,6 +111,19 @@ APART = {
     "squeeze, reshape": squeezed(
         make_node("Reshape", ["a", "tall"], ["b"]), make_node("ArgMax", ["b"], ["y"])
     ),
+    "squeeze, dense": squeezed(make_node("Gemm", ["a", "w", "bias"], ["y"], transB=1)),
+    "squeeze if one": [
+        make_node("Shape", ["x"], ["size"], end=1),
+        make_node("Equal", ["size", "one"], ["is_one"]),
+        make_node(
+            "If",
+            ["is_one"],
+            ["a"],
+            then_branch=branch(make_node("Squeeze", ["x", "zero"], ["less"])),
+            else_branch=branch(make_node("Identity", ["x"], ["same"])),
+        ),
+        make_node("Softmax", ["a"], ["y"], axis=0),
+    ],
     "squeeze and back": squeezed(
         make_node("Unsqueeze", ["a", "zero"], ["b"]), make_node("Add", ["b", "x"], ["y"])
     ),
