@@ -11,6 +11,7 @@ import onnx2torch_bridge as bridge
 from onnx2torch_bridge.errors import UnsupportedError
 from onnx2torch_bridge.ops.registry import CUSTOM
 from tests.helpers import assert_same, floats, ints, make_model, run_onnxruntime
+from tests.ops.test_traits import assert_equal, calls, declaring, tensors
 
 CONSTANTS = {
     "eight": np.float32(8),
@@ -158,3 +159,10 @@ def test_an_unknown_operator_is_tried_on_extreme_rows(mixes, monkeypatch):
     else:
         x = torch.randn(4, 3, 4) * 20
         assert torch.equal(bridge.convert(model, dynamic_batch=True)(x), Floor()(x))
+
+
+@declaring("per_sample")
+def test_per_sample_operators_give_a_row_the_same_in_any_batch(cls):
+    for forward, (x, *others), (result, *_) in calls(cls):
+        batched = tensors(forward(torch.cat([x, x.flip(-1) * 3]), *others))[0]
+        assert_equal(batched[: len(x)], result)
