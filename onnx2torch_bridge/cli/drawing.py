@@ -11,12 +11,9 @@ from ..atomic import check_target, drafting
 from ..conversion import converting
 from ..errors import InputError, UnsupportedError, brief, printable
 from ..lowering.builder import lower
-from ..ops import dtypes
 from ..passes.pipeline import expose, prepare
 from ..passes.samples import Dims, guessed_shapes
-from ..reading.signature import Signature
 from ..reading.sources import read_model
-from ..reading.value_types import TensorType
 from .loading import files_of, keep_off
 from .outline import Box, folded, outline
 
@@ -63,17 +60,7 @@ def _outline_with_shapes(module: Any, dims: Dims) -> list[Box]:
         if dims:
             raise
         shapes = {}
-    return outline(module, _meta_inputs(module.signature, shapes))
-
-
-def _meta_inputs(signature: Signature, shapes: dict[str, tuple[int, ...]]) -> dict[str, Any]:
-    return {
-        name: torch.empty(shapes[name], dtype=dtypes.torch_dtype(kind.element_type), device="meta")
-        for name, kind in signature.inputs.items()
-        if name in shapes
-        and isinstance(kind, TensorType)
-        and kind.element_type not in (0, dtypes.STRING)
-    }
+    return outline(module, shapes)
 
 
 def _fitting(boxes: list[Box]) -> list[Box]:

@@ -1,19 +1,18 @@
 """A converted module as boxes in nested groups, with shapes: what the drawing shows."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import fx, nn
 
-from ..module.inlining import flat_graph
 from ..module.origin import ORIGIN
+from ..module.output_shapes import ShapeInterpreter
 from ..ops.host import ToHost, ToTensor
 
 Path = tuple[str, ...]
-_UNKNOWN = object()
 
 
 @dataclass(eq=False)
@@ -28,110 +27,82 @@ class Box:
     sources: list["Box"] = field(default_factory=list)
 
 
-def outline(module: Any, inputs: Mapping[str, Any]) -> list[Box]:
-    """`inputs` are meta tensors. An input that is not among them has no known shape."""
+def outline(module: Any, shapes: Mapping[str, Sequence[int]]) -> list[Box]:
+    """An input that is not in `shapes` has no known shape."""
     signature = module.signature
+    run = ShapeInterpreter(module, is_strict=False)
+    run.run_on(signature.inputs, shapes)
+    types = signature.inputs | signature.optional_inputs
     boxes = [
-        Box((), name, "port", _shape(inputs.get(name)), str(kind))
-        for name, kind in signature.inputs.items()
-    ]
-    arguments = [_Flow(inputs.get(box.title, _UNKNOWN), [box]) for box in boxes]
-    with torch.no_grad():
-        results = _trace(module, arguments, (), boxes)
-    for name, flow in zip(signature.output_names, results, strict=True):
-        kind = signature.outputs[name]
-        boxes.append(
-            Box((), name, "port", _shape(flow.value) or str(kind), str(kind), flow.sources)
+        Box((), name, "port", _shape(run.env[node]), str(kind))
+        for (name, kind), node in zip(
+            types.items(), run.graph.find_nodes(op="placeholder"), strict=True
         )
+    ]
+    results = _trace(run, [[box] for box in boxes], (), boxes)
+    for name, (value, sources) in zip(signature.output_names, results, strict=True):
+        kind = str(signature.outputs[name])
+        boxes.append(Box((), name, "port", _shape(value) or kind, kind, sources))
     return boxes
 
 
-@dataclass(frozen=True)
-class _Flow:
-    value: Any
-    sources: list[Box]
-    """Empty for weights and for sizes, which would bury the path of the data."""
+def _trace(
+    run: ShapeInterpreter, arguments: Sequence[list[Box]], prefix: Path, boxes: list[Box]
+) -> list[tuple[Any, list[Box]]]:
+    """Gives each result, and the boxes that it comes from.
 
-
-def _trace(module: Any, arguments: Sequence[_Flow], prefix: Path, boxes: list[Box]) -> list[_Flow]:
-    graph = flat_graph(module)
-    flows = dict(zip(graph.find_nodes(op="placeholder"), arguments, strict=True))
-    interpreter = fx.Interpreter(module)
-
-    def flow_of(argument: Any) -> _Flow:
-        if isinstance(argument, fx.Node):
-            return flows[argument]
-        return _Flow(fx.map_arg(argument, lambda node: flows[node].value), [])
-
-    for node in graph.nodes:
-        if node.op == "output":
-            (result,) = node.args
-            return list(map(flow_of, result if isinstance(result, tuple) else [result]))
-        if node.op == "placeholder":
+    Weights and sizes come from no box, since they would bury the path of the data.
+    """
+    origins = dict(zip(run.graph.find_nodes(op="placeholder"), arguments, strict=True))
+    for node in run.graph.nodes:
+        if node.op in ("placeholder", "output"):
             continue
-        used = [flows[each] for each in node.all_input_nodes]
-        sources = list(dict.fromkeys(box for flow in used for box in flow.sources))
-        called = module.get_submodule(node.target) if node.op == "call_module" else None
-        children = called.named_children() if called is not None else ()
-        inner = {name: each for name, each in children if isinstance(each, fx.GraphModule)}
-        path = (*prefix, *str(node.target).split("."))
-        if inner:
-            given = list(map(flow_of, node.args))
-            value, ends = _trace_subgraphs(called, inner, given, path, boxes)
-            sources = list(dict.fromkeys([*given[0].sources, *ends]))
+        sources = _joined(origins[each] for each in node.all_input_nodes)
+        if node.op != "call_module":
+            origins[node] = sources if node.target is operator.getitem else []
+            continue
+        called = run.module.get_submodule(node.target)
+        path = (*prefix, *node.target.split("."))
+        if any(isinstance(child, fx.GraphModule) for child in called.children()):
+            given = [origins[arg] if isinstance(arg, fx.Node) else [] for arg in node.args]
+            sources = _joined([given[0], *_trace_subgraphs(run, called, given, path, boxes)])
             path = (*path, path[-1])
-        elif getattr(called, "reads_data", False) or any(f.value is _UNKNOWN for f in used):
-            value = _UNKNOWN
-        else:
-            value = _attempt(interpreter, node, flows)
-        if called is not None and not isinstance(called, ToHost | ToTensor):
-            box = _box(node, called, path, value, used, sources)
-            # Operators that only rearrange weights or build constants are left out.
-            if sources or _owns_weights(called) or getattr(called, "random", False):
-                boxes.append(box)
-                sources = [box]
-        elif called is None and node.target is not operator.getitem:
-            sources = []
-        flows[node] = _Flow(value, sources)
-    raise AssertionError("every graph has an output")
+        # Operators that only rearrange weights or build constants are left out.
+        is_shown = sources or _owns_weights(called) or getattr(called, "random", False)
+        if is_shown and not isinstance(called, ToHost | ToTensor):
+            boxes.append(_box(run, node, path, sources))
+            sources = [boxes[-1]]
+        origins[node] = sources
+    (result,) = run.graph.output_node().args
+    results: Any = result if isinstance(result, tuple) else (result,)
+    return [(run.env.get(each), origins.get(each, [])) for each in results]
 
 
-def _attempt(interpreter: fx.Interpreter, node: fx.Node, flows: Mapping[fx.Node, _Flow]) -> Any:
-    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda each: flows[each].value)
-    try:
-        return getattr(interpreter, node.op)(node.target, args, kwargs)
-    except Exception:  # It needs values, or other sizes. The box is drawn without a shape.
-        return _UNKNOWN
+def _joined(groups: Iterable[list[Box]]) -> list[Box]:
+    return list(dict.fromkeys(box for group in groups for box in group))
 
 
 def _trace_subgraphs(
-    owner: Any, graphs: Mapping[str, Any], given: list[_Flow], path: Path, boxes: list[Box]
-) -> tuple[Any, list[Box]]:
-    """Gives the owner's result if one branch shows it, and the boxes that the subgraphs end in."""
-    captured = given[len(given) - getattr(owner, "captures", 0) :]
-    carried = _Flow(
-        _UNKNOWN, [box for flow in given[: len(given) - len(captured)] for box in flow.sources]
-    )
-    value, ends = _UNKNOWN, []
-    for name, graph in graphs.items():
-        own = len(graph.graph.find_nodes(op="placeholder")) - len(captured)
-        results = _trace(graph, [*[carried] * own, *captured], (*path, name), boxes)
-        ends += [box for flow in results for box in flow.sources]
-        values = tuple(flow.value for flow in results)
-        if not own and value is _UNKNOWN and not any(each is _UNKNOWN for each in values):
-            value = values[0] if len(values) == 1 else values
-    return value, ends
+    run: ShapeInterpreter, owner: nn.Module, given: list[list[Box]], path: Path, boxes: list[Box]
+) -> Iterator[list[Box]]:
+    """Gives the boxes that the subgraphs end in."""
+    own = len(given) - getattr(owner, "captures", 0)
+    carried, captured = _joined(given[:own]), given[own:]
+    for name, graph in owner.named_children():
+        if isinstance(graph, fx.GraphModule):
+            inner = run.inner.get(graph) or ShapeInterpreter(graph)
+            count = len(inner.graph.find_nodes(op="placeholder")) - len(captured)
+            for _, sources in _trace(inner, [*[carried] * count, *captured], (*path, name), boxes):
+                yield sources
 
 
-def _box(
-    node: fx.Node, called: nn.Module, path: Path, value: Any, used: list[_Flow], sources: list[Box]
-) -> Box:
-    has_weights = _owns_weights(called) or any(
-        isinstance(flow.value, nn.Parameter) for flow in used
-    )
+def _box(run: ShapeInterpreter, node: fx.Node, path: Path, sources: list[Box]) -> Box:
+    called = run.module.get_submodule(str(node.target))
+    fetched = (run.fetch_attr(str(n.target)) for n in node.all_input_nodes if n.op == "get_attr")
+    has_weights = _owns_weights(called) or any(isinstance(each, nn.Parameter) for each in fetched)
     details = f"{node.meta.get(ORIGIN, '')}: {called.extra_repr()}".strip(": ")
     kind = "layer" if has_weights else "operator"
-    return Box(path, type(called).__name__, kind, _shape(value), details, sources)
+    return Box(path, type(called).__name__, kind, _shape(run.env.get(node)), details, sources)
 
 
 def _owns_weights(module: nn.Module) -> bool:

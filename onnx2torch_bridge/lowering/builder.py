@@ -39,7 +39,8 @@ from ..passes.folding import is_quantised
 from ..passes.pipeline import refine
 from ..passes.scopes import scope_of
 from ..reading.signature import Signature
-from .host import Host, HostArray, HostEmitter, HostTuple, constant_on_host, wanted_on_host
+from .host.emitter import HostEmitter, wanted_on_host
+from .host.values import Host, HostArray, HostTuple, constant_on_host
 from .weights import Weights
 
 Graph = TypeVar("Graph", bound=Subgraph)

@@ -9,6 +9,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from operator import attrgetter
 from typing import Any
 
@@ -33,6 +34,7 @@ from ..ir_tools.naming import (
     path_of_tensor,
 )
 from ..ops.base import Slot
+from ..ops.ml.tables import Tabled
 from ..passes.folding import is_quantised
 from .blocks import Container
 from .grouping.grouping import group
@@ -66,7 +68,11 @@ class Notes:
     def finish(self, module: nn.Module, origins: Mapping[int, Constant]) -> str:
         """`origins` has the constant behind each of the module's tensors, by its id."""
         sources: dict[str, Any] = {}
-        for key, tensor in module.state_dict(keep_vars=True).items():
+        tensors = (
+            named(remove_duplicate=False)
+            for named in (module.named_parameters, module.named_buffers)
+        )
+        for key, tensor in chain(*tensors):
             constant = origins.get(id(tensor))
             if constant is not None and constant.source in self._numbers:
                 sources[key] = [self._numbers[constant.source], constant.moves]
@@ -249,9 +255,18 @@ def migrate_state_dict(
     gain = _fit(migrated, own) - _fit(given, own)
     if gain < 0 or (gain == 0 and version is None and _fit(given, own) == len(own) == len(given)):
         return
-    added = {key: own[key] for key, source in sources.items() if source is None and key in own}
+    added = {
+        key: value
+        for key, value in own.items()
+        if sources.get(key, ()) is None or _holds_attributes(module, key)
+    }
     given.clear()
     given.update(added | migrated)
+
+
+def _holds_attributes(module: nn.Module, key: str) -> bool:
+    path, _, name = key.rpartition(".")
+    return name == "_extra_state" and isinstance(module.get_submodule(path), Tabled)
 
 
 def _moved(tensor: Tensor, moves: list[Any]) -> Tensor | None:

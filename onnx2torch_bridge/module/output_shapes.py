@@ -1,5 +1,7 @@
 """Finds output shapes by passing tensors that have no data through a module."""
 
+from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -7,6 +9,7 @@ from torch import fx
 
 from ..errors import InputError
 from ..ops import dtypes
+from ..ops.torch_internals import needs_data, without_data
 from ..reading.signature import Shape
 from ..reading.value_types import TensorType, ValueType
 from .inlining import flat_graph
@@ -18,22 +21,11 @@ _UNKNOWN = object()
 def trace_shapes(
     module: fx.GraphModule, inputs: dict[str, ValueType], shapes: dict[str, tuple[int, ...]]
 ) -> list[Shape]:
-    from torch._subclasses.fake_tensor import FakeTensorMode
-
-    tensors = [*module.parameters(), *module.buffers()]
-    device = tensors[0].device if tensors else torch.device("cpu")
-    with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
-        arguments = [
-            torch.empty(shapes[name], dtype=dtypes.torch_dtype(kind.element_type), device=device)
-            if isinstance(kind, TensorType) and kind.element_type not in (0, dtypes.STRING)
-            else _UNKNOWN
-            for name, kind in inputs.items()
-        ]
-        results = _ShapeInterpreter(module).run(*arguments)
-    return [_shape(result) for result in (results if isinstance(results, tuple) else (results,))]
+    results = ShapeInterpreter(module).run_on(inputs, shapes)
+    return [shape_of(each) for each in (results if isinstance(results, tuple) else (results,))]
 
 
-def _shape(result: Any) -> Shape:
+def shape_of(result: Any) -> Shape:
     if isinstance(result, _Partial):
         return result.shape
     return tuple(result.shape) if isinstance(result, torch.Tensor) else None
@@ -46,12 +38,34 @@ class _Partial:
         self.shape = shape
 
 
-class _ShapeInterpreter(fx.Interpreter):
-    """Whatever depends on data is unknown, and so is all that follows from it."""
+class ShapeInterpreter(fx.Interpreter):
+    """Whatever depends on data is unknown, and so is all that follows from it.
 
-    def __init__(self, module: fx.GraphModule) -> None:
-        super().__init__(module, graph=flat_graph(module))
+    Afterwards `env` has the value of each node of `graph`, and `inner` the runs of If's branches.
+    """
+
+    def __init__(self, module: fx.GraphModule, *, is_strict: bool = True) -> None:
+        """Unless `is_strict`, a node that the shapes do not fit has an unknown result too."""
+        super().__init__(module, garbage_collect_values=False, graph=flat_graph(module))
         self.extra_traceback = False
+        self.is_strict = is_strict
+        self.inner: dict[fx.GraphModule, ShapeInterpreter] = {}
+
+    def run_on(self, inputs: dict[str, ValueType], shapes: Mapping[str, Sequence[int]]) -> Any:
+        tensors = chain(self.module.parameters(), self.module.buffers())
+        device = next(tensors, torch.empty(0, device="cpu")).device
+        with without_data(), torch.no_grad():
+            arguments = [
+                torch.empty(
+                    shapes[name], dtype=dtypes.torch_dtype(kind.element_type), device=device
+                )
+                if name in shapes
+                and isinstance(kind, TensorType)
+                and kind.element_type not in (0, dtypes.STRING)
+                else _UNKNOWN
+                for name, kind in inputs.items()
+            ]
+            return self.run(*arguments)
 
     def run_node(self, n: fx.Node) -> Any:
         if n.op in ("placeholder", "output", "get_attr"):
@@ -69,7 +83,7 @@ class _ShapeInterpreter(fx.Interpreter):
         try:
             return super().run_node(n)
         except Exception as error:
-            if _needs_data(error):
+            if needs_data(error) or not self.is_strict:
                 return _UNKNOWN
             raise InputError(f"These shapes do not fit {n.meta.get(ORIGIN)}: {error}") from error
 
@@ -81,7 +95,8 @@ class _ShapeInterpreter(fx.Interpreter):
         outcomes, errors = [], []
         for branch in candidates:
             try:
-                outcomes.append(_ShapeInterpreter(branch).run(*captured))
+                self.inner[branch] = run = ShapeInterpreter(branch, is_strict=self.is_strict)
+                outcomes.append(run.run(*captured))
             except InputError as error:  # Then only the other branch can be meant.
                 errors.append(error)
         if not outcomes:
@@ -91,14 +106,9 @@ class _ShapeInterpreter(fx.Interpreter):
 
 
 def _either(a: Any, b: Any) -> Any:
-    first, second = _shape(a), _shape(b)
+    first, second = shape_of(a), shape_of(b)
     if a is b or (first is not None and first == second):
         return a
     if first is None or second is None or len(first) != len(second):
         return _UNKNOWN
     return _Partial(tuple(x if x == y else None for x, y in zip(first, second, strict=True)))
-
-
-def _needs_data(error: Exception) -> bool:
-    """Fake tensors raise types of their own for values, and refuse numpy in so many words."""
-    return type(error).__module__.startswith("torch._subclasses") or "numpy" in str(error)

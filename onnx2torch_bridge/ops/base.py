@@ -107,7 +107,7 @@ class Op(nn.Module):
         if _UNDER_CONSTRUCTION in vars(self) or name not in _attribute_names(self):
             super().__setattr__(name, value)
         else:
-            _rebuild(self, name, tuple(value) if isinstance(value, list) else value)
+            rebuild(self, {name: tuple(value) if isinstance(value, list) else value})
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if args and isinstance(args[0], fx.Proxy):
@@ -149,10 +149,10 @@ def _attribute_names(operator: Op) -> list[str]:
     return [field.name for field in fields(operator) if field.init]  # type: ignore[arg-type]
 
 
-def _rebuild(operator: Op, attribute: str, value: Any) -> None:
+def rebuild(operator: Op, changes: dict[str, Any]) -> None:
     """Gives an operator the members of a new one. Hooks, and members added since, stay."""
     given = {name: getattr(operator, name) for name in _attribute_names(operator)}
-    changed = given | {attribute: value}
+    changed = given | changes
     with torch.device("cpu"):
         new, old = type(operator)(**changed), type(operator)(**given)
     subgraphs = {each for each in changed.values() if isinstance(each, nn.Module)}

@@ -59,3 +59,21 @@ def scan(combine: Callable[..., Any], state: Any, sources: Any) -> Any:
     from torch._higher_order_ops.scan import scan as torch_scan
 
     return torch_scan(combine, state, sources)
+
+
+def is_transforming() -> bool:
+    """Whether vmap or grad may be running. The way that suits them is always right."""
+    is_active = getattr(torch._C, "_are_functorch_transforms_active", None)
+    return is_active is None or bool(is_active())
+
+
+def without_data() -> Any:
+    """A context in which new tensors have shapes and types, and no values."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def needs_data(error: Exception) -> bool:
+    """Fake tensors raise types of their own for values, and refuse numpy in so many words."""
+    return type(error).__module__.startswith("torch._subclasses") or "numpy" in str(error)

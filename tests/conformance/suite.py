@@ -10,6 +10,9 @@ from onnx.backend.test import BackendTest
 _GROUPS = tomllib.loads((Path(__file__).parent / "expected_failures.toml").read_text())["failures"]
 EXPECTED_FAILURES = {name: group["why"] for group in _GROUPS for name in group["cases"]}
 RANDOM_CASES = {name for group in _GROUPS if group.get("random") for name in group["cases"]}
+_UNSURE = {
+    name for group in _GROUPS if group.get("depends_on_processor") for name in group["cases"]
+}
 
 
 def cases(backend, *categories):
@@ -25,8 +28,9 @@ def cases(backend, *categories):
 
 
 def parameters(names):
-    reasons = [EXPECTED_FAILURES.get(name) for name in names]
-    return [
-        pytest.param(name, marks=[pytest.mark.xfail(reason=reason)] if reason else [])
-        for name, reason in zip(names, reasons, strict=True)
-    ]
+    return [pytest.param(name, marks=_marks(name)) for name in names]
+
+
+def _marks(name):
+    reason = EXPECTED_FAILURES.get(name)
+    return [pytest.mark.xfail(reason=reason, strict=name not in _UNSURE)] if reason else []

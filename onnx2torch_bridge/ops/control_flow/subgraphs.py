@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .. import dtypes
 from ..base import HostBool, HostInt, Op, check_choice, first, op
 from ..tensor.shapes import positive_axis, stack, unstack
+from ..torch_internals import without_data
 from . import capturing
 from .capturing import Values
 
@@ -214,12 +215,10 @@ class Scan(_Iterating):
         captured: Sequence[Any],
     ) -> Shapes:
         """The shapes that a step would give, from a run on tensors that have no data."""
-        from torch._subclasses.fake_tensor import FakeTensorMode
-
         if self.body_shapes and all(s is not None and None not in s for s in self.body_shapes):
             return self.body_shapes
         try:
-            with FakeTensorMode(allow_non_fake_inputs=True):
+            with without_data():
                 elements = [
                     source.new_empty(source.movedim(axis, 0).shape[1:])
                     for source, (axis, _) in zip(scanned, ways, strict=True)

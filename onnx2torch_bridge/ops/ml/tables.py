@@ -1,6 +1,8 @@
 """The base of operators whose attributes are tables, and the look-ups that they share."""
 
+import json
 from collections.abc import Sequence
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
@@ -8,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..base import Placed
+from ..base import CONTEXT_KEYWORDS, Placed, rebuild
 
 Strings = NDArray[Any]
 """An array of str objects."""
@@ -34,9 +36,31 @@ class Tabled(Placed):
         dtype = self.table_dtypes[name]
         return stored if stored.dtype == dtype else stored.view(dtype)
 
+    def get_extra_state(self) -> Tensor:
+        """The attributes are what was fitted, so the state_dict has them, as the bytes of JSON."""
+        names = (field.name for field in fields(self) if field.name not in CONTEXT_KEYWORDS)
+        text = json.dumps({name: getattr(self, name) for name in names}, default=_as_json)
+        return torch.from_numpy(np.frombuffer(bytearray(text.encode()), np.uint8))
+
+    def set_extra_state(self, state: Tensor) -> None:
+        if not torch.equal(state.cpu(), self.get_extra_state()):
+            stored = json.loads(state.numpy(force=True).tobytes())
+            rebuild(self, {name: _from_json(value) for name, value in stored.items()})
+
     def waits_for_device(self, waits: bool) -> None:
         """For operators whose attributes decide whether they read their input's values."""
         vars(self)["reads_data"] = waits
+
+
+def _as_json(table: Tensor | Strings) -> dict[str, Any]:
+    return {"dtype": str(table.dtype).removeprefix("torch."), "values": table.tolist()}
+
+
+def _from_json(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return tuple(value) if isinstance(value, list) else value
+    array = np.array(value["values"], value["dtype"])
+    return array if array.dtype == object else torch.from_numpy(array)
 
 
 def floats(values: Sequence[float] | None) -> Tensor:

@@ -10,6 +10,7 @@ from torch.nn import functional
 from ..base import MICROSOFT, Op, check_choice, op
 from ..control_flow.capturing import needs_one_graph
 from ..precision import widened
+from ..torch_internals import is_transforming
 from .activations import swish
 from .windows import check_positive
 
@@ -108,7 +109,7 @@ class Mixture(Op):
 
 def _must_hold_for_any_routing() -> bool:
     """Then every expert sees every token, since no value may be read."""
-    if needs_one_graph() or torch._C._are_functorch_transforms_active():
+    if needs_one_graph() or is_transforming():
         return True
     return bool(torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
 

@@ -8,6 +8,7 @@ from ..base import BRIDGE, MICROSOFT, Fixed, Op, Placed, check_choice, first, op
 from ..nn.windows import along
 from ..precision import widened
 from ..tensor.number_formats import INTEGER_RANGES, SMALL_FLOATS, to_dtype, to_narrow
+from ..torch_internals import is_transforming
 
 
 def spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
@@ -47,7 +48,7 @@ def centred(x: Tensor, zero_point: Tensor | None, dtype: torch.dtype = torch.flo
 def dequantize(x: Tensor, scale: Tensor, zero_point: Tensor | None) -> Tensor:
     """In float32, or float64 if the scale is."""
     scale = widened(scale)
-    if torch._C._are_functorch_transforms_active():  # vmap may batch the scale and not `x`.
+    if is_transforming():  # vmap may batch the scale and not `x`.
         return centred(x, zero_point, scale.dtype) * scale
     y = x.to(scale.dtype, copy=True)  # One allocation, where three cost more than the arithmetic.
     return (y if zero_point is None else y.sub_(zero_point.to(y.dtype))).mul_(scale)

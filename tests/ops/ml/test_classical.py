@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from onnx import TensorProto, helper, numpy_helper
 
@@ -13,6 +14,7 @@ from tests.helpers import (
     ints,
     node_model,
     run_bridge,
+    run_onnxruntime,
 )
 
 ML = "ai.onnx.ml"
@@ -217,3 +219,15 @@ def test_cast_map(cast_to, map_form):
 def test_cast_map_of_strings(cast_to, row):
     model = map_model("CastMap", TensorProto.INT64, TensorProto.STRING, cast_to=cast_to)
     assert bridge.convert(model)({3: "-1.75", 1: "2"}).tolist() == [row]
+
+
+def test_another_fit_s_state_dict_gives_its_answers():
+    x = floats(4, 3)
+    models = [
+        node_model("Scaler", [x], {"offset": [shift] * 3, "scale": [2.0] * 3}, domain="ai.onnx.ml")
+        for shift in (1.0, 5.0)
+    ]
+    module, other = (bridge.convert(model) for model, _ in models)
+    module.load_state_dict(safetensors.torch.load(safetensors.torch.save(other.state_dict())))
+    assert_same(module(torch.tensor(x)).numpy(), (x - 5) * 2)
+    assert_same(run_onnxruntime(bridge.export(module), {"in0": x}), [(x - 5) * 2])

@@ -134,7 +134,7 @@ def test_casting_the_module_keeps_thresholds():
     model, _ = model_of("TreeEnsembleRegressor", rows(), stump(nodes_values=[2049.5, 0, 0]))
     module = pickle.loads(pickle.dumps(bridge.convert(model).half()))
     result = module(torch.tensor([[2048.0], [2050.0]]).half())
-    assert (result.dtype, result.tolist(), module.state_dict()) == (torch.half, [[1], [2]], {})
+    assert (result.dtype, result.tolist()) == (torch.half, [[1], [2]])
 
 
 @pytest.mark.parametrize("count", [0, 60])
