@@ -11,12 +11,14 @@ from .enums import ExecutionMode as ExecutionMode
 from .enums import ExecutionOrder as ExecutionOrder
 from .enums import GraphOptimizationLevel as GraphOptimizationLevel
 from .enums import OrtAllocatorType as OrtAllocatorType
+from .enums import OrtCompileApiFlags as OrtCompileApiFlags
 from .enums import OrtDeviceMemoryType as OrtDeviceMemoryType
 from .enums import OrtDeviceVendorId as OrtDeviceVendorId
 from .enums import OrtExecutionProviderDevicePolicy as OrtExecutionProviderDevicePolicy
 from .enums import OrtHardwareDeviceType as OrtHardwareDeviceType
 from .enums import OrtMemoryInfoDeviceType as OrtMemoryInfoDeviceType
 from .enums import OrtMemType as OrtMemType
+from .enums import OrtSparseFormat as OrtSparseFormat
 from .environment import create_and_register_allocator as create_and_register_allocator
 from .environment import create_and_register_allocator_v2 as create_and_register_allocator_v2
 from .environment import disable_telemetry_events as disable_telemetry_events
@@ -42,8 +44,10 @@ from .providers import get_ep_devices as get_ep_devices
 from .refused import AdapterFormat as AdapterFormat
 from .refused import LoraAdapter as LoraAdapter
 from .refused import ModelCompiler as ModelCompiler
+from .refused import OrtSyncStream as OrtSyncStream
 from .refused import SparseTensor as SparseTensor
 from .refused import register_execution_provider_library as register_execution_provider_library
+from .refused import unregister_execution_provider_library as unregister_execution_provider_library
 from .session import InferenceSession as InferenceSession
 from .values import OrtValue as OrtValue
 from .values import copy_tensors as copy_tensors

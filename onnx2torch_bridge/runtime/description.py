@@ -4,12 +4,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import onnx
+import onnx_ir as ir
 
 from ..module.origin import ModelInfo
-from ..reading.value_types import Dim, TensorType, ValueType
+from ..reading.value_types import Dim, TensorType, ValueType, value_type
 from .element_types import type_text, without_optional
 
 _NO_VERSION = 2**63 - 1
+_FIRST_IR_WITH_DEFAULTS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +50,16 @@ def metadata_of(info: ModelInfo, header: onnx.ModelProto) -> ModelMetadata:
         version=info.model_version if header.HasField("model_version") else _NO_VERSION,
         custom_metadata_map=dict(info.metadata),
     )
+
+
+def overridable_types(header: onnx.ModelProto) -> dict[str, ValueType]:
+    """The initializers that the graph also lists as inputs."""
+    if header.ir_version < _FIRST_IR_WITH_DEFAULTS:
+        return {}
+    initializers = {tensor.name for tensor in header.graph.initializer}
+    listed = (value for value in header.graph.input if value.name in initializers)
+    values = (ir.serde.deserialize_value_info_proto(value, None) for value in listed)
+    return {str(value.name): value_type(value.type, value.shape) for value in values}
 
 
 def node_args(

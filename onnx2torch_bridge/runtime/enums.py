@@ -77,3 +77,16 @@ class OrtMemoryInfoDeviceType(_Named):
     GPU = 1
     FPGA = 2
     NPU = 3
+
+
+class OrtSparseFormat(_Named):
+    ORT_SPARSE_UNDEFINED = 0
+    ORT_SPARSE_COO = 1
+    ORT_SPARSE_CSRC = 2
+    ORT_SPARSE_BLOCK_SPARSE = 4
+
+
+class OrtCompileApiFlags(_Named):
+    NONE = 0
+    ERROR_IF_NO_NODES_COMPILED = 1
+    ERROR_IF_OUTPUT_FILE_EXISTS = 2

@@ -2,7 +2,7 @@
 
 import gc
 import os
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import onnx
@@ -12,6 +12,7 @@ import torch
 from ..atomic import drafting
 from ..conversion import convert, converting
 from ..errors import InvalidModelError, UnsupportedError
+from ..optimizing.module import OptimizedModule
 from ..optimizing.optimization import optimize
 from ..reading.formats import parse
 from ..reading.protos import restore_maps
@@ -41,21 +42,27 @@ def load(source: str | bytes, options: SessionOptions, device: torch.device) -> 
     if options._entries.get("session.set_denormal_as_zero") == "1":
         torch.set_flush_denormal(True)
     try:
-        # Graphs hold their weights in reference cycles. With the collector off they stay among
-        # its young objects, and can be freed without a scan of everything that torch has made.
-        with converting():
-            module = convert(
-                _edited(source, options), device=device, base_dir=options._entries.get(_DATA_FOLDER)
-            )
-            gc.collect(0)
-            optimized = optimize(module)
-            del module
-            gc.collect(1)
+        model = LoadedModel(partial(_build, source, options, device), header, device)
     except (InvalidModelError, UnsupportedError) as error:
         raise _error_type(error, header).saying(error) from error
     if options.optimized_model_filepath:
         _save(source, options)
-    return LoadedModel(optimized, header, device)
+    return model
+
+
+def _build(
+    source: str | bytes, options: SessionOptions, device: torch.device, fed: frozenset[str]
+) -> OptimizedModule:
+    # Graphs hold their weights in reference cycles. With the collector off they stay among its
+    # young objects, and can be freed without a scan of everything that torch has made.
+    with converting():
+        folder = options._entries.get(_DATA_FOLDER)
+        module = convert(_edited(source, options, fed), device=device, base_dir=folder)
+        gc.collect(0)
+        optimized = optimize(module)
+        del module
+        gc.collect(1)
+    return optimized
 
 
 def _check_options(options: SessionOptions, device: torch.device) -> None:
@@ -98,10 +105,13 @@ def _error_type(error: Exception, header: onnx.ModelProto) -> type[StatusError]:
     return InvalidGraph if isinstance(error, InvalidModelError) else NotImplemented
 
 
-def _edited(source: str | bytes, options: SessionOptions) -> Source:
-    if options._initializers or options._sizes_by_name or options._sizes_by_denotation:
-        return _read_with_overrides(source, options)
-    return source
+def _edited(source: str | bytes, options: SessionOptions, fed: frozenset[str]) -> Source:
+    if not (fed or options._initializers or options._sizes_by_name or options._sizes_by_denotation):
+        return source
+    model = _read_with_overrides(source, options)
+    for name in fed:
+        model.graph.initializers.pop(name).const_value = None
+    return model
 
 
 def _read_with_overrides(source: str | bytes, options: SessionOptions) -> ir.Model:
@@ -139,7 +149,14 @@ def _save(source: str | bytes, options: SessionOptions) -> None:
     target = Path(options.optimized_model_filepath)
     if isinstance(source, str) and target.exists() and target.samefile(local_path(source)):
         return
-    model = ir.to_proto(_read_with_overrides(source, options))
+    edited = _read_with_overrides(source, options)
+    weights = (value.const_value for value in edited.graph.initializers.values())
+    if (
+        sum(weight.nbytes for weight in weights if weight is not None)
+        > onnx.checker.MAXIMUM_PROTOBUF
+    ):
+        raise unsupported("optimized_model_filepath for a model over 2 GB", "Leave it empty.")
+    model = ir.to_proto(edited)
     restore_maps((*model.graph.input, *model.graph.output, *model.graph.value_info))
     with drafting(target) as draft:
         onnx.save_model(model, draft, format="protobuf")

@@ -1,7 +1,9 @@
 """An optimized module with what it takes to call it by onnxruntime's rules."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from functools import lru_cache
 from typing import Any
 
 import onnx
@@ -11,7 +13,7 @@ from ..errors import InputError, NodeError
 from ..reading.arrays import numpy_outputs
 from ..reading.signature import Signature, fits
 from ..reading.value_types import OptionalType, TensorType
-from .description import metadata_of, node_args
+from .description import metadata_of, node_args, overridable_types
 from .devices import CPU
 from .element_types import NUMPY_DTYPES
 from .errors import Fail, InvalidArgument, StatusError
@@ -23,13 +25,24 @@ _BAD_INDEX = re.compile("out of (range|bounds)")
 
 
 class LoadedModel:
-    def __init__(self, module: Any, header: onnx.ModelProto, device: torch.device) -> None:
+    def __init__(
+        self,
+        build: Callable[[frozenset[str]], Any],
+        header: onnx.ModelProto,
+        device: torch.device,
+    ) -> None:
+        """`build` makes the optimized module, with the named initializers turned into inputs."""
+        module = build(frozenset())
         signature: Signature = module.signature
-        self.module = module
+        self._module = module
+        self._module_taking = lru_cache(maxsize=1)(build)
         self.signature = signature
         self.device = device
         self.profile: Profile | None = None
-        defaulted = getattr(signature, "optional_inputs", {})
+        defaulted = overridable_types(header)
+        self._fixed_weights = frozenset(defaulted).difference(
+            getattr(signature, "optional_inputs", {})
+        )
         self.input_types = {**signature.inputs, **defaulted}
         self.inputs = node_args(signature.inputs, signature.inputs, header.graph.input)
         self.overridable = node_args(defaulted, defaulted, header.graph.input)
@@ -78,11 +91,11 @@ class LoadedModel:
         if options is not None and options.terminate:
             raise _terminated()
         try:
-            if self.profile is None:
-                results = self.module.forward(*values, **overrides)
+            if self.profile is None and not overrides:
+                results = self._module.forward(*values)
             else:
-                with self.profile.timing("model_run"):
-                    results = self.module.forward(*values, **overrides)
+                with self.profile.timing("model_run") if self.profile else nullcontext():
+                    results = self._run_overriding(values, overrides)
         except InputError as error:
             given = {**dict(zip(self.signature.inputs, values, strict=True)), **overrides}
             raise InvalidArgument.saying(self._misfit(given) or error) from error
@@ -97,6 +110,12 @@ class LoadedModel:
         if self._gives_plain_arrays:
             return [result.numpy() for result in results]
         return numpy_outputs(self.signature, results[0] if self._has_one_output else results)
+
+    def _run_overriding(self, values: list[Any], overrides: dict[str, Any]) -> Any:
+        # The module has packed a layer's weights, so feeding one takes a module of its own.
+        weights = self._fixed_weights.intersection(overrides)
+        module = self._module_taking(weights) if weights else self._module
+        return module.forward(**dict(zip(self.signature.inputs, values, strict=True)), **overrides)
 
     def _overrides(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         for name in feed:

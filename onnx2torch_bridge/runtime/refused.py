@@ -24,6 +24,10 @@ class ModelCompiler(_Refused):
     pass
 
 
+class OrtSyncStream(_Refused):
+    pass
+
+
 class SparseTensor(_Refused):
     @staticmethod
     def sparse_coo_from_numpy(*args: Any, **kwargs: Any) -> NoReturn:
@@ -34,3 +38,7 @@ class SparseTensor(_Refused):
 
 def register_execution_provider_library(registration_name: str, library_path: str) -> NoReturn:
     raise unsupported("provider libraries", "Choose a torch device with install(device=).")
+
+
+def unregister_execution_provider_library(registration_name: str) -> NoReturn:
+    raise unsupported("provider libraries")

@@ -37,7 +37,7 @@ def plain(value):
 def on_both(action):
     """Asserts that both give the same value, which it returns."""
     ours, theirs = action(runtime), action(onnxruntime)
-    assert plain(ours) == plain(theirs)
+    assert plain(ours) == plain(theirs), f"\n{ours}\n{theirs}"
     return ours
 
 

@@ -39,6 +39,13 @@ def test_members_and_their_keywords(name):
             assert [each for each in taken if each != "self"][: len(wanted)] == wanted
 
 
+def test_only_names_for_compiled_providers_and_model_packages_are_left_out():
+    left_out = ("ModelPackage", "OrtEpAssigned", "OrtEpContext", "OrtExternalInitializerInfo")
+    names = public(onnxruntime) - public(runtime) - {"import_capi_exception"}
+    missing = {name for name in names if not inspect.ismodule(getattr(onnxruntime, name))}
+    assert {name for name in missing if not name.startswith(left_out)} == set()
+
+
 def test_enums_and_exceptions():
     for name in public(runtime):
         if hasattr(getattr(runtime, name), "__members__"):

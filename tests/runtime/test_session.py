@@ -246,6 +246,21 @@ def test_free_dimension_overrides():
     error_on_both(lambda ort: opened(ort).run(None, {"a": [1], "b": [3]}))
 
 
+@pytest.mark.parametrize("operator", ["Mul", "MatMul"])
+def test_overridable_initializers(operator):
+    text = f"""g (float[2,2] w, float[N,2] x, float[2] b) => (float[N,2] y)
+        <float[2,2] w = {{1, 2, 3, 4}}, float[2] b = {{5, 6}}>
+        {{ t = {operator}(x, w) y = Add(t, b) }}"""
+
+    def calls(ort):
+        opened = session(ort, text)
+        overrides = [{}, {"w": X}, {"b": X[0]}, {"w": -X, "b": X[1]}, {}] * 3
+        return interface(opened), [opened.run(None, {"x": X, **each}) for each in overrides]
+
+    on_both(calls)
+    error_on_both(lambda ort: session(ort, text).run(None, {"x": X, "w": X[0]}))
+
+
 def test_initializers_from_the_options():
     def call(ort, weight):
         options, value = ort.SessionOptions(), ort.OrtValue.ortvalue_from_numpy(weight)
