@@ -40,9 +40,7 @@ class LoadedModel:
         self.device = device
         self.profile: Profile | None = None
         defaulted = overridable_types(header)
-        self._fixed_weights = frozenset(defaulted).difference(
-            getattr(signature, "optional_inputs", {})
-        )
+        self._fixed_weights = frozenset(defaulted).difference(signature.optional_inputs)
         self.input_types = {**signature.inputs, **defaulted}
         self.inputs = node_args(signature.inputs, signature.inputs, header.graph.input)
         self.overridable = node_args(defaulted, defaulted, header.graph.input)

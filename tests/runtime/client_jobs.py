@@ -92,6 +92,17 @@ def optimum_translate(folder):
     return _generated(ORTModelForSeq2SeqLM, folder, f"translate English to German: {TEXTS[0]}")
 
 
+def rapidocr(folder):
+    from PIL import Image, ImageDraw
+    from rapidocr_onnxruntime import RapidOCR
+
+    page = Image.new("RGB", (640, 160), "white")
+    ImageDraw.Draw(page).text((20, 20), f"{TEXTS[0]}\nRoom 42", "black", font_size=40, spacing=20)
+    boxes, lines, scores = zip(*RapidOCR()(np.array(page))[0], strict=True)
+    assert len(lines) == 2
+    return [np.array(boxes, int), lines, scores]
+
+
 def insightface(folder):
     from insightface.model_zoo import get_model
 

@@ -135,6 +135,11 @@ def test_optimum_generates_the_same_tokens(job, name, model_class, folder, hidin
     assert_same_job(job, folder, hiding)
 
 
+@needs("rapidocr_onnxruntime")
+def test_rapidocr(folder, hiding):
+    assert_same_job("rapidocr", folder, hiding)
+
+
 def add_small_network(folder, size, last):
     """These clients' own weights are not on the hub, so a convolution stands in for them."""
     nodes = [make_node("Conv", ["x", "w"], ["t"], strides=[8, 8]), make_node(last, ["t"], ["y"])]

@@ -174,6 +174,11 @@ def test_exec_with_a_device_custom_operators_and_a_fork(tmp_path):
     assert done.stdout.split() == ["CPUExecutionProvider", "-2e+06", "-2e+06"], done.stderr
 
 
+def test_exec_called_from_python_returns_the_exit_code(tmp_path):
+    write(tmp_path / "app.py", "raise SystemExit(7)")
+    assert main(["exec", str(tmp_path / "app.py")]) == 7
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
