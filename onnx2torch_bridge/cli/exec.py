@@ -20,7 +20,7 @@ def exec_program(
     program: Annotated[
         list[str],
         typer.Argument(
-            metavar="PROGRAM [ARG]...",
+            metavar="PROGRAM",
             help="A script, -m MODULE, or an installed command, and then its arguments.",
         ),
     ],
