@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,13 +10,21 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from ..errors import ExportError, brief
+from ..module.blocks import CHAIN_META
+from ..module.casting import STAYS_FLOAT32
 from ..ops.base import Op
 from ..ops.registry import convention
 from .vendoring import is_ours
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_NO_SETTINGS = frozenset({*vars(nn.Module()), "_compiled_call_impl"})
+_NO_SETTINGS = frozenset({*vars(nn.Module()), "_compiled_call_impl", CHAIN_META, STAYS_FLOAT32})
 _MISSING = object()
+
+
+class Recipe(NamedTuple):
+    keywords: dict[str, Any]
+    rebuilt: nn.Module
+    """What they build."""
 
 
 def describe(module: nn.Module, path: tuple[str, ...]) -> str:
@@ -42,16 +50,14 @@ def tensors_of(module: nn.Module) -> dict[str, Tensor]:
     }
 
 
-def recipe(
-    layer: nn.Module, path: tuple[str, ...], attributes: Mapping[str, Any]
-) -> tuple[dict[str, Any], nn.Module]:
-    """Keywords for the layer's class, and what they build. `attributes` are its ONNX node's."""
+def recipe(layer: nn.Module, path: tuple[str, ...], attributes: Mapping[str, Any]) -> Recipe:
+    """`attributes` are those of the layer's ONNX node."""
     cls: Any = type(layer)
     if isinstance(layer, Op) and is_ours(cls.__module__):
         # Its fields say it all, and only floats can have changed, by a cast.
         own = layer.buffers(recurse=False)
         has_floats = any(buffer.is_floating_point() for buffer in own)
-        return layer.keywords(), cls(**layer.keywords()) if has_floats else layer
+        return Recipe(layer.keywords(), cls(**layer.keywords()) if has_floats else layer)
     if isinstance(layer, Op):
         candidates = [layer.keywords()]
     else:
@@ -67,7 +73,7 @@ def recipe(
         except Exception as error:  # The constructor may be the user's.
             difference = brief(error)
         if not difference:
-            return keywords, rebuilt
+            return Recipe(keywords, rebuilt)
     raise ExportError(
         f"Cannot write {describe(layer, path)}: its constructor does not build it again from its "
         f"attributes ({difference}). Use a class that keeps each argument under the same name."
@@ -93,14 +99,15 @@ def positional(cls: type[nn.Module]) -> list[str]:
     """The arguments that people pass to a stock layer without their names."""
     if not _is_stock(cls):
         return []
-    return [name for name, each in _parameters(cls).items() if each.default is each.empty][:2]
+    return [name for name, each in _parameters(cls).items() if each.default is each.empty][:3]
 
 
 def _keywords(layer: nn.Module, attributes: Mapping[str, Any]) -> dict[str, Any]:
     keywords = dict(attributes)
     inner = _inner_settings(layer)
     for name, parameter in _parameters(type(layer)).items():
-        value, default = inner.get(name, getattr(layer, name, _MISSING)), parameter.default
+        value: Any = inner.get(name, getattr(layer, name, _MISSING))
+        default = parameter.default
         if name == "bias" and isinstance(default, bool):
             value = getattr(layer, "in_proj_bias", value)
             if value is None and getattr(layer, "weight", _MISSING) is None:
@@ -113,6 +120,8 @@ def _keywords(layer: nn.Module, attributes: Mapping[str, Any]) -> dict[str, Any]
             continue
         if isinstance(layer, nn.modules.conv._ConvNd) and isinstance(value, tuple):
             value = value[0] if len(set(value)) == 1 else value
+        elif name == "normalized_shape" and _is_stock(type(layer)) and len(value) == 1:
+            (value,) = value
         if name in attributes or not _same(value, default):
             keywords[name] = value
     if type(layer) is nn.RNN:

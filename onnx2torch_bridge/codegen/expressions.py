@@ -2,7 +2,9 @@
 
 import inspect
 import operator
+import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -10,8 +12,11 @@ import torch
 from torch import fx, nn
 
 from ..ir_tools.naming import Path
+from ..module.blocks import Block, Container
 from ..ops.base import Op
-from .steps import is_scope, path_of
+from .plain_calls import Size
+from .statements import is_numbered, path_of
+from .templates import blank
 from .text import Brackets, Code, call, collection, flat, is_name, named_argument, quoted
 from .values import Values
 
@@ -33,6 +38,7 @@ _INFIX: dict[Any, tuple[str, int]] = {
     operator.mod: ("%", 5),
     operator.matmul: ("@", 5),
 }
+_PREFIX: dict[Any, str] = {operator.neg: "-", operator.invert: "~"}
 
 
 def member(owner: str, module: Any, path: Path) -> str:
@@ -42,6 +48,8 @@ def member(owner: str, module: Any, path: Path) -> str:
             owner = f"{owner}.{name}"
         elif is_indexed(module, name):
             owner = f"{owner}[{name}]"
+        elif is_dict(module) and name in module._modules:
+            owner = f"{owner}[{quoted(name)}]"
         else:
             owner = f"getattr({owner}, {quoted(name)})"
         module = getattr(module, name)
@@ -52,25 +60,30 @@ def is_indexed(module: nn.Module, name: str) -> bool:
     is_number = name.isascii() and name.isdigit() and name == str(int(name))
     if not is_number or name not in module._modules:
         return False
-    if type(module) in (nn.Sequential, nn.ModuleList):
-        return list(module._modules).index(name) == int(name)
-    return is_scope(module) or isinstance(module, fx.GraphModule)
+    return is_numbered(module) or isinstance(module, Block | fx.GraphModule)
+
+
+def is_dict(module: nn.Module) -> bool:
+    """Whether it is written as an nn.ModuleDict."""
+    if type(module) is Container:
+        return bool(module._modules) and not any(
+            hasattr(nn.ModuleDict, name)
+            for name in (*module._modules, *module._parameters, *module._buffers)
+        )
+    return type(module) is nn.ModuleDict
 
 
 class Expressions:
     def __init__(
-        self,
-        values: Values,
-        root: fx.GraphModule,
-        names: Mapping[fx.Node, str],
-        reach: Callable[[Path], str],
+        self, values: Values, owner: nn.Module, names: Mapping[fx.Node, str], inlined: set[fx.Node]
     ) -> None:
-        """A node that has no name is written out in place. `reach` spells a path."""
-        self._values, self._root, self._names, self._reach = values, root, names, reach
+        self._values, self._owner, self._names, self._inlined = values, owner, names, inlined
 
     def argument(self, value: Any) -> Code:
         if isinstance(value, fx.Node):
-            return self._names.get(value) or self.node(value)
+            return self.node(value) if value in self._inlined else self._names[value]
+        if isinstance(value, Size):
+            return blank("size", value)
         if isinstance(value, slice):
             return call("slice", *map(self.argument, (value.start, value.stop, value.step)))
         if isinstance(value, dict):
@@ -83,12 +96,14 @@ class Expressions:
         return self._values.spell(value)
 
     def node(self, node: fx.Node) -> Code:
+        if node.op == "output":
+            return self.argument(node.args[0])
         if node.op == "get_attr":
-            return self._reach(path_of(node))
+            return member("self", self._owner, path_of(node))
         args, kwargs = node.args, node.kwargs
         if node.op == "call_module":
-            function = self._reach(path_of(node))
-            module = self._root.get_submodule(str(node.target))
+            function = member("self", self._owner, path_of(node))
+            module = self._owner.get_submodule(str(node.target))
             if isinstance(module, Op) and not kwargs:
                 args, kwargs = _with_names(type(module), args)
         elif node.op == "call_method":
@@ -98,7 +113,8 @@ class Expressions:
         else:
             function = self._values.reference(node.target)
         named = (named_argument(name, self.argument(value)) for name, value in kwargs.items())
-        return call(function, *map(self.argument, args), *named)
+        code = call(function, *map(self.argument, args), *named)
+        return replace(code, can_break="(" not in function)
 
     def _operator(self, node: fx.Node) -> str:
         target, args = node.target, node.args
@@ -106,8 +122,8 @@ class Expressions:
             sign, level = _INFIX[target]
             left = self._operand(args[0], level + (level == _COMPARISON))
             return f"{left} {sign} {self._operand(args[1], level + 1)}"
-        if target is operator.neg:
-            return f"-{self._operand(args[0], _ATOM)}"
+        if target in _PREFIX:
+            return f"{_PREFIX[target]}{self._operand(args[0], _ATOM)}"
         if target is getattr and len(args) == 2 and isinstance(args[1], str):
             return self._attribute(args[0], args[1])
         if target is operator.getitem:
@@ -123,17 +139,18 @@ class Expressions:
         return f"{spelled}.{name}" if is_name(name) else f"getattr({spelled}, {quoted(name)})"
 
     def _index(self, index: Any) -> str:
-        if isinstance(index, slice):
-            bounds = (index.start, index.stop, index.step)
-            if all(bound is None or isinstance(bound, int) for bound in bounds):
-                texts = ("" if bound is None else flat(self.argument(bound)) for bound in bounds)
-                return ":".join(texts).removesuffix(":")
-        return flat(self.argument(index))
+        if not isinstance(index, slice):
+            return flat(self.argument(index))
+        bounds = (index.start, index.stop, index.step)
+        start, stop, step = ("" if each is None else flat(self.argument(each)) for each in bounds)
+        is_simple = all(re.fullmatch(r"-?\w*", each) for each in (start, stop, step))
+        pieces = [start, ":", stop, *([":", step] if step else [])]
+        return ("" if is_simple else " ").join(filter(None, pieces)).replace(": :", "::")
 
     def _operand(self, value: Any, least: int) -> str:
         level = _ATOM
-        if isinstance(value, fx.Node) and value not in self._names:
-            level = _UNARY if value.target is operator.neg else level
+        if isinstance(value, fx.Node) and value in self._inlined:
+            level = _UNARY if value.target in _PREFIX else level
             level = _INFIX[value.target][1] if value.target in _INFIX else level
         spelled = self.argument(value)
         return flat(spelled if level >= least else Brackets("(", (spelled,)))

@@ -1,29 +1,28 @@
-"""The model's own `forward`: its parameters, the checks on them, and the names of its results."""
+"""The head of a `forward`: its parameters and, for a model, their checks and its results' names."""
 
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
-from torch import fx
+from torch import fx, nn
 
 from ..ir_tools.naming import identifier
+from ..module import input_checks
 from ..module.converted import ConvertedModule
 from ..module.origin import INPUT
 from ..ops import dtypes
 from ..reading.value_types import MapType, OptionalType, SequenceType, TensorType, ValueType
-from . import support
-from .steps import Function
 from .text import (
     INDENT,
     WIDTH,
     Code,
     Import,
+    Line,
     call,
     collection,
     is_name,
     prefixed,
     quoted,
-    statement,
 )
 from .values import GLOBALS, Values
 from .variables import PLAIN, free_name, stem
@@ -47,39 +46,39 @@ def input_names(placeholders: list[fx.Node]) -> list[str]:
     return kept
 
 
-def subgraph_names(placeholders: list[fx.Node]) -> list[str]:
-    """The file's names, unless an exporter made them up."""
+def block_names(placeholders: list[fx.Node]) -> list[str]:
+    """Without the numbers by which equal blocks differ, or names that exporters make up."""
     names: list[str] = []
     for node in placeholders:
-        is_given = re.fullmatch(r"[a-z_]{1,16}(_\d+)?", node.name)
-        wish = node.name if len(node.name) == 1 and is_given else stem(node.name)
-        names.append(free_name([wish] if is_given else [*PLAIN, "value"], names.__contains__))
+        wish = re.sub(r"_\d+(?=_|$)", "", node.name)
+        is_given = re.fullmatch(r"[a-z_]{1,32}", wish)
+        wishes = [wish if len(wish) == 1 else stem(wish)] if is_given else [*PLAIN, "value"]
+        names.append(free_name(wishes, names.__contains__))
     return names
 
 
-def _output_names(module: fx.GraphModule, function: Function) -> tuple[str, ...]:
-    """None if the user changed how many there are."""
+def _outputs(module: nn.Module, graph: fx.Graph) -> list[tuple[object, str]]:
+    """Each result and its name; none if the user changed how many there are."""
     names = module.signature.output_names if isinstance(module, ConvertedModule) else ()
-    count = len(function.result) if isinstance(function.result, tuple) else 1
-    return names if len(names) == count else ()
+    result = graph.output_node().args[0]
+    results = result if isinstance(result, tuple) else (result,)
+    return list(zip(results, names, strict=True)) if len(names) == len(results) else []
 
 
-def result_names(module: fx.GraphModule, function: Function) -> dict[fx.Node, str]:
-    results = function.result if isinstance(function.result, tuple) else ()
-    pairs = zip(results, _output_names(module, function), strict=False)
-    return {node: stem(name) for node, name in pairs if isinstance(node, fx.Node)}
+def result_names(module: nn.Module, graph: fx.Graph) -> dict[fx.Node, str]:
+    return {node: stem(name) for node, name in _outputs(module, graph) if isinstance(node, fx.Node)}
 
 
-def docstring(module: fx.GraphModule, function: Function) -> list[str]:
-    names = ", ".join(map(identifier, _output_names(module, function)))
+def docstring(module: nn.Module, graph: fx.Graph) -> list[Line]:
+    names = ", ".join(identifier(name) for _, name in _outputs(module, graph))
     lines = textwrap.wrap(f'"""Returns {names}.', WIDTH - len(INDENT * 2) - 3)
     lines = [*lines, '"""'] if len(lines) > 1 else [f'{lines[0]}"""']
-    return [INDENT * 2 + line for line in lines] if names else []
+    return [Line(2, line) for line in lines] if re.search("[a-zA-Z]", names) else []
 
 
-def parameters(values: Values, function: Function) -> Iterator[Code]:
+def parameters(values: Values, names: Mapping[fx.Node, str]) -> Iterator[Code]:
     has_default = False
-    for node, name in zip(function.parameters, function.names, strict=True):
+    for node, name in names.items():
         kind = _type_of(node)
         has_default |= isinstance(kind, OptionalType) or bool(node.args)
         default = values.spell(node.args[0]) if node.args else "None"
@@ -91,16 +90,17 @@ def parameters(values: Values, function: Function) -> Iterator[Code]:
             yield f"{name}: {_annotation(values, kind)}"
 
 
-def checks(values: Values, function: Function) -> Iterator[str]:
-    for node, name in zip(function.parameters, function.names, strict=True):
+def checks(values: Values, names: Mapping[fx.Node, str]) -> Iterator[Line]:
+    for node, name in names.items():
         kind = _type_of(node)
-        is_optional = isinstance(kind, OptionalType)
-        check = _check(values, kind.element if isinstance(kind, OptionalType) else kind)
-        if check:
+        is_optional = isinstance(kind, OptionalType) or bool(node.args)
+        if check := _check(values, kind.element if isinstance(kind, OptionalType) else kind):
+            if isinstance(kind, TensorType) and kind.element_type in dtypes.STANDARD_FLOATS:
+                check.append("self._widened")
             if is_optional:
-                yield from statement(f"if {name} is not None:", 2)
+                yield Line(2, f"if {name} is not None:")
             code = call(str(check[0]), name, quoted(name), *check[1:])
-            yield from statement(prefixed(f"{name} = ", code), 2 + is_optional)
+            yield Line(2 + is_optional, prefixed(f"{name} = ", code))
 
 
 def _type_of(node: fx.Node) -> ValueType | None:
@@ -125,16 +125,14 @@ def _check(values: Values, kind: ValueType | None) -> list[Code]:
     """A function, and its arguments after the value and its name."""
     if isinstance(kind, SequenceType):
         inner = _check(values, kind.element)
-        return [values.reference(support.checked_list), *inner] if inner else []
+        return [values.reference(input_checks.checked_list), *inner] if inner else []
     if not isinstance(kind, TensorType) or not (kind.element_type or kind.shape is not None):
         return []
     sizes = (
         quoted(size[:_LONGEST]) if isinstance(size, str) else str(size) for size in kind.shape or ()
     )
-    shape = [] if kind.shape is None else [collection("()", sizes)]
+    shape = "None" if kind.shape is None else collection("()", sizes)
     if kind.element_type == dtypes.STRING:
-        return [values.reference(support.checked_strings), *shape]
-    if not kind.element_type:
-        return [values.reference(support.checked_shape), *shape]
-    dtype = values.spell(dtypes.torch_dtype(kind.element_type))
-    return [values.reference(support.checked), dtype, *shape]
+        return [values.reference(input_checks.checked_strings), shape]
+    dtype = dtypes.torch_dtype(kind.element_type) if kind.element_type else None
+    return [values.reference(input_checks.checked), values.spell(dtype), shape]

@@ -11,8 +11,8 @@ from ..atomic import drafting_folder
 from ..errors import ExportError, brief
 from . import support
 from .classes import Classes
-from .constructors import check_no_hooks
 from .storing import save
+from .survey import Survey
 from .text import Import, import_lines
 from .values import Values
 from .vendoring import ship
@@ -27,10 +27,7 @@ from .model import Model, load
 __all__ = ["Model", "load"]
 '''
 _DOCSTRING = '''\
-"""The model's layers and its forward pass. Start at `Model`, near the end.
-
-`ops` holds the ONNX operators that torch.nn has no exact layer for.
-"""
+"""Start at `Model`, near the end. `ops` holds the ONNX operators that torch has no match for."""
 '''
 _LOAD = f'''\
 def load(device: torch.device | str = "cpu", *, strict: bool = True) -> Model:
@@ -72,7 +69,6 @@ def to_source(model: nn.Module, folder: str | os.PathLike[str], *, overwrite: bo
 
 
 def _write(model: fx.GraphModule, folder: Path) -> None:
-    check_no_hooks(model, ())
     values = Values()
     texts = {"model.py": _model_file(model, values), "__init__.py": _INIT, "ruff.toml": _RUFF}
     texts |= {f"ops/{name}": text for name, text in ship(values.shipped).items()}
@@ -89,7 +85,7 @@ def _write(model: fx.GraphModule, folder: Path) -> None:
 
 
 def _model_file(model: fx.GraphModule, values: Values) -> str:
-    classes = ["\n".join(lines) + "\n" for lines in Classes(values, model).texts]
+    classes = ["\n".join(lines) + "\n" for lines in Classes(values, Survey(model)).texts]
     reader = values.reference(support.TensorFile)
     constants = ["HERE = Path(__file__).parent"]
     if values.stored:

@@ -26,8 +26,8 @@ def check_storable(tensor: Tensor, name: str) -> None:
         raise ExportError(f"{name!r} is not a plain, dense tensor, which safetensors needs.")
 
 
-def ties(tensors: Mapping[str, Tensor]) -> dict[str, str]:
-    """For each later name of a tensor, its first one."""
+def ties(tensors: Mapping[str, object]) -> dict[str, str]:
+    """For each later name of a tensor or layer, its first one."""
     firsts: dict[int, str] = {}
     named = {name: firsts.setdefault(id(tensor), name) for name, tensor in tensors.items()}
     return {name: first for name, first in named.items() if name != first}

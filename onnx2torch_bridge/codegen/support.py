@@ -1,31 +1,39 @@
 """What a generated package needs besides operators. It is shipped as they are."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from ..errors import InputError
-from ..module.calling import is_same_kind
-from ..module.casting import careful
-from ..reading.signature import fits
+from ..module.casting import careful, target_dtype
+from ..module.input_checks import widened_input
 
 
 class CarefulModule(nn.Module):
     """Under `half()` and the like, mask constants stay finite and float8 weights stay float8."""
 
+    _cast_dtype: torch.dtype | None = None
+    _mixes_precision = False
+    """Whether the model is a 16-bit one, whose float32 parts stay so under `half()`."""
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._cast_dtype = target_dtype(fn) or self._cast_dtype
         super()._apply(careful(self, fn), recurse)  # type: ignore[no-untyped-call]
         return self
 
+    def _widened(self, value: Tensor, declared: torch.dtype) -> Tensor:
+        dtype = self._cast_dtype or declared
+        if self._mixes_precision and dtype.itemsize == 2 and declared == torch.float32:
+            dtype = declared
+        return widened_input(value, dtype, () if self._mixes_precision else self.parameters())
+
 
 def tie(model: nn.Module, path: str, source: str) -> None:
-    """Makes the weight at `path` the very one at `source`."""
+    """Makes the weight or layer at `path` the very one at `source`."""
     (owner, _, name), (home, _, original) = path.rpartition("."), source.rpartition(".")
     setattr(model.get_submodule(owner), name, getattr(model.get_submodule(home), original))
 
@@ -35,39 +43,13 @@ def retype(tensor: Tensor, dtype: torch.dtype) -> None:
     tensor.data = tensor.data.to(dtype)
 
 
-def checked(
-    value: Any, name: str, dtype: torch.dtype, shape: Sequence[int | str | None] | None = None
-) -> Tensor:
-    """Refuses an input of another kind, rank or fixed size. Narrow integers are widened."""
-    if not isinstance(value, Tensor):
-        raise InputError(f"Input {name} must be a tensor, but is a {type(value).__name__}.")
-    if value.dtype != dtype and not is_same_kind(value.dtype, dtype):
-        raise InputError(f"Input {name} must be {dtype}, but is {value.dtype}.")
-    checked_shape(value, name, shape)
-    could_wrap = not dtype.is_floating_point and dtype.itemsize > value.dtype.itemsize
-    return value.to(dtype) if could_wrap else value
-
-
-def checked_strings(value: Any, name: str, shape: Sequence[int | str | None] | None = None) -> Any:
-    """Strings are numpy arrays of str objects."""
-    array = np.asarray(value, dtype=object)
-    if not all(isinstance(text, str | bytes) for text in array.flat):
-        raise InputError(f"Input {name} must hold strings.")
-    checked_shape(array, name, shape)
-    texts = [text.decode() if isinstance(text, bytes) else str(text) for text in array.flat]
-    return np.array(texts, dtype=object).reshape(array.shape)
-
-
-def checked_list(value: Any, name: str, check: Callable[..., Any], *expected: Any) -> list[Any]:
-    if not isinstance(value, list | tuple):
-        raise InputError(f"Input {name} must be a list, but is a {type(value).__name__}.")
-    return [check(item, name, *expected) for item in value]
-
-
-def checked_shape(value: Any, name: str, shape: Sequence[int | str | None] | None) -> Any:
-    if not fits(shape, value.shape):
-        raise InputError(f"Input {name} must have shape {shape}, but has {tuple(value.shape)}.")
-    return value
+def with_buffers(layer: nn.Module, *names: str) -> nn.Module:
+    """Makes buffers of these parameters, so that they never train."""
+    for name in names:
+        data = getattr(layer, name).data
+        delattr(layer, name)
+        layer.register_buffer(name, data)
+    return layer
 
 
 class TensorFile:

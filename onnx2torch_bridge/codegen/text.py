@@ -19,9 +19,17 @@ class Brackets:
     items: tuple["Code", ...]
     closing: str = ")"
     is_call: bool = True
+    can_break: bool = True
 
 
 Code = str | Brackets
+
+
+class Line(NamedTuple):
+    """A statement that is yet to be laid out."""
+
+    depth: int
+    code: Code
 
 
 def call(function: str, *arguments: Code) -> Brackets:
@@ -73,11 +81,12 @@ def statement(code: Code, depth: int) -> list[str]:
 
 def _lines(code: Code, indent: str, comma: str) -> list[str]:
     line = f"{indent}{flat(code)}{comma}"
-    if len(line) <= WIDTH or isinstance(code, str) or not code.items:
-        return [line]
+    if len(line) <= WIDTH or isinstance(code, str) or not code.items or not code.can_break:
+        return [line if code else ""]
     inner = [indent + INDENT + ", ".join(map(flat, code.items))]
     if not code.is_call or len(inner[0]) > WIDTH:
-        inner = [each for item in code.items for each in _lines(item, indent + INDENT, ",")]
+        end = "" if code.is_call and len(code.items) == 1 else ","
+        inner = [each for item in code.items for each in _lines(item, indent + INDENT, end)]
     return [indent + code.opening, *inner, indent + code.closing + comma]
 
 

@@ -39,7 +39,7 @@ _LIBRARIES = {
 }
 GLOBALS = frozenset(
     {*_LIBRARIES, "ops", "self", "super", "Tensor", "Path", "Model", "END", "HERE", "CONSTANTS"}
-    | {"abs", "len", "getattr", "slice", "range", "object", "complex", "list"}
+    | {"abs", "len", "getattr", "slice", "range", "object", "complex", "list", "setattr"}
 )
 """Names that generated code may refer to, and so must not hide."""
 
@@ -74,14 +74,7 @@ class Values:
                     return f"{self.library(prefix)}.{short}".lstrip(".")
         if module.startswith("torch._ops"):
             return f"{self.library('torch')}.ops.{target}"
-        parts = getattr(target, "__qualname__", name).split(".")
-        found = reduce(lambda at, part: getattr(at, part, None), parts, sys.modules.get(module))
-        is_spellable = all(map(is_name, (*module.split("."), *parts)))
-        if found is not target or not is_spellable:
-            raise ExportError(
-                f"Generated code cannot import {'.'.join(parts)!r} from {module!r}. Define it at "
-                "the top level of a module that is not the running script."
-            )
+        parts = check_importable(target)
         if is_ours(module):
             return ".".join([self.ours(module, parts[0]), *parts[1:]])
         if (module, parts[0]) not in self._custom:
@@ -197,6 +190,19 @@ class Values:
                 key = f"{key}_{len(self.stored)}"
             self._keys[content], self.stored[key] = key, tensor
         return call(f"CONSTANTS.{method}", quoted(self._keys[content]))
+
+
+def check_importable(target: Any) -> list[str]:
+    """Returns the parts of its qualified name."""
+    module = getattr(target, "__module__", None) or ""
+    parts: list[str] = getattr(target, "__qualname__", getattr(target, "__name__", "")).split(".")
+    found = reduce(lambda at, part: getattr(at, part, None), parts, sys.modules.get(module))
+    if found is not target or not all(map(is_name, (*module.split("."), *parts))):
+        raise ExportError(
+            f"Generated code cannot import {'.'.join(parts)!r} from {module!r}. Define it at "
+            "the top level of a module that is not the running script."
+        )
+    return parts
 
 
 def _bytes(data: bytes) -> Tensor:

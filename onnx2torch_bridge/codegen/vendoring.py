@@ -6,6 +6,7 @@ import symtable
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
+from graphlib import TopologicalSorter
 from importlib import import_module
 from importlib.util import resolve_name
 
@@ -14,7 +15,7 @@ from .text import Import, collection, import_lines, name_order, prefixed, quoted
 PACKAGE = __name__.partition(".")[0]
 _SUPPORT = "support"
 """The one file for what comes from outside ops/."""
-_SUPPORT_DOC = '"""Checks inputs, loads weights and groups layers."""'
+_SUPPORT_DOC = '"""Checks inputs, and loads and casts weights."""'
 _EVERYTHING = "*"
 
 
@@ -68,8 +69,8 @@ class _Shipment:
     def __init__(self) -> None:
         self._kept: set[_Definition] = set()
         self._imports: dict[str, set[Import]] = {}
-        self._modules: dict[str, None] = {}
-        """Each stands after those that it needs."""
+        self._needs: dict[str, dict[str, None]] = {}
+        """For each module, those that it imports from."""
 
     def add(self, module: str, name: str) -> None:
         source = _read(module)
@@ -91,11 +92,13 @@ class _Shipment:
                 self.add(module, used)
         for entry in definition.local_imports:
             self._follow(entry, {_EVERYTHING})
-        self._modules.setdefault(module)
+        self._needs.setdefault(module, {})
 
     def _import(self, module: str, entry: Import, attributes: set[str]) -> None:
         here = _destination(module)
         if is_ours(entry.module):
+            if _destination(entry.module) == here:
+                self._needs.setdefault(module, {})[entry.module] = None
             entry = self._follow(entry, attributes)
         if entry.module != f".{here}":
             self._imports.setdefault(here, set()).add(entry)
@@ -112,7 +115,9 @@ class _Shipment:
     def files(self) -> dict[str, str]:
         bodies: dict[str, list[_Definition]] = {}
         docstrings = {}
-        for module in self._modules:
+        for module in filter(
+            self._needs.__contains__, TopologicalSorter(self._needs).static_order()
+        ):
             name, source = _destination(module), _read(module)
             bodies.setdefault(name, []).extend(d for d in source.definitions if d in self._kept)
             docstrings[name] = _SUPPORT_DOC if name == _SUPPORT else source.docstring

@@ -4,16 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
 from ..errors import InputError
 from ..ops import dtypes
-from ..reading.signature import fits
-from ..reading.tensors import from_numpy
 from ..reading.value_types import MapType, OptionalType, SequenceType, TensorType, ValueType
-
-_INDEX_TYPES = (torch.int32, torch.int64)
+from .input_checks import Widen, checked, checked_list, checked_strings, mismatch, widened_input
 
 
 @dataclass(frozen=True)
@@ -34,8 +30,7 @@ class Input:
 
 
 def widened_to(value: torch.Tensor, element_type: int) -> torch.Tensor:
-    dtype = dtypes.torch_dtype(element_type)
-    return value.to(dtype) if value.itemsize < dtype.itemsize else value
+    return widened_input(value, dtypes.torch_dtype(element_type))
 
 
 def bind_arguments(
@@ -52,6 +47,10 @@ def bind_arguments(
         if index in given:
             raise InputError(f"Input {inputs[index].name!r} was given twice.")
         given[index] = value
+
+    def widen_to_dtype(value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        return widen(value, dtypes.ELEMENT_TYPES[dtype])
+
     values = []
     for index, expected in enumerate(inputs):
         value, kind = given.get(index), expected.type
@@ -60,10 +59,7 @@ def bind_arguments(
             continue
         if index not in given and not isinstance(expected.type, OptionalType):
             raise InputError(f"Input {expected.name!r}, {expected.type}, is missing.")
-        value = _checked(expected.name, kind, value)
-        if isinstance(kind, TensorType) and kind.element_type in dtypes.STANDARD_FLOATS:
-            value = value if value.itemsize == 8 else widen(value, kind.element_type)
-        values.append(value)
+        values.append(_checked(value, expected.name, kind, widen_to_dtype))
     return values
 
 
@@ -78,61 +74,17 @@ def _listed(inputs: Sequence[Input]) -> str:
     return ", ".join(f"{each.name!r} ({each.type})" for each in inputs) or "none"
 
 
-def _checked(name: str, expected: ValueType | None, value: Any) -> Any:
+def _checked(value: Any, name: str, expected: ValueType | None, widen: Widen | None = None) -> Any:
     if isinstance(expected, TensorType):
-        return _checked_tensor(name, expected, value)
+        if expected.element_type == dtypes.STRING:
+            return checked_strings(value, name, expected.shape)
+        dtype = dtypes.torch_dtype(expected.element_type) if expected.element_type else None
+        is_float = expected.element_type in dtypes.STANDARD_FLOATS
+        return checked(value, name, dtype, expected.shape, widen if is_float else None)
     if isinstance(expected, OptionalType):
-        return None if value is None else _checked(name, expected.element, value)
+        return None if value is None else _checked(value, name, expected.element)
     if isinstance(expected, SequenceType):
-        if not isinstance(value, list | tuple):
-            raise _mismatch(name, expected, value)
-        return [_checked(name, expected.element, item) for item in value]
+        return checked_list(value, name, _checked, expected.element)
     if isinstance(expected, MapType) and not isinstance(value, Mapping):
-        raise _mismatch(name, expected, value)
+        raise mismatch(value, name, str(expected))
     return value
-
-
-def _checked_tensor(name: str, expected: TensorType, value: Any) -> Any:
-    if expected.element_type == dtypes.STRING:
-        texts = np.asarray(value, dtype=object) if not isinstance(value, torch.Tensor) else None
-        if texts is None or not all(isinstance(text, str | bytes) for text in texts.flat):
-            raise _mismatch(name, expected, value)
-        value = from_numpy(texts)
-    elif expected.element_type:
-        if not isinstance(value, torch.Tensor):
-            raise _mismatch(name, expected, value)
-        dtype = dtypes.torch_dtype(expected.element_type)
-        if value.dtype != dtype:
-            if not is_same_kind(value.dtype, dtype):
-                raise _mismatch(name, expected, value)
-            if not dtype.is_floating_point and dtype.itemsize > value.dtype.itemsize:
-                value = value.to(dtype)  # Arithmetic in the narrower type could wrap.
-    if expected.shape is not None and not fits(expected.shape, value.shape):
-        raise _mismatch(name, expected, value)
-    return value
-
-
-def is_same_kind(given: torch.dtype, declared: torch.dtype) -> bool:
-    """Floats of any width pass, since the module may have been cast; integers if none is lost."""
-    if given.is_floating_point or declared.is_floating_point:
-        return given.is_floating_point == declared.is_floating_point and declared.itemsize > 1
-    if given.is_complex or declared.is_complex or torch.bool in (given, declared):
-        return given.is_complex and declared.is_complex
-    if given in _INDEX_TYPES and declared in _INDEX_TYPES:
-        return True
-    return given.itemsize < declared.itemsize and (declared.is_signed or not given.is_signed)
-
-
-def _mismatch(name: str, expected: ValueType, value: Any) -> InputError:
-    if isinstance(value, torch.Tensor):
-        got = f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
-    elif isinstance(value, np.ndarray):
-        got = f"a numpy array of {value.dtype}{list(value.shape)} (see torch.from_numpy)"
-    else:
-        got = f"a {type(value).__name__}"
-    hint = ""
-    if isinstance(expected, TensorType) and isinstance(value, torch.Tensor) and expected.shape:
-        any_batch = (None, *expected.shape[1:])
-        if fits(any_batch, value.shape) and not fits(expected.shape, value.shape):
-            hint = " To take any batch size, convert with dynamic_batch=True."
-    return InputError(f"Input {name!r} must be {expected}, but got {got}.{hint}")

@@ -63,7 +63,7 @@ def test_minilm_is_one_layer_class_in_a_loop(batch):
     batch.check(MINILM)
     text = (batch.folder / batch.packages[MINILM] / "model.py").read_text()
     assert "nn.ModuleList(Layer() for _ in range(6))" in text
-    assert "for layer in self.layer:\n            x = layer(x, attention_mask)" in text
+    assert "for layer in self.layer:\n            x = layer(x, " in text
 
 
 def test_node_cases(batch):

@@ -14,13 +14,16 @@ from onnx import TensorProto, helper
 from safetensors.torch import load_file
 from torch import nn
 from torch.nn.utils import parametrizations
+from torch.overrides import TorchFunctionMode
 
 import onnx2torch_bridge as bridge
 from onnx2torch_bridge import to_source
 from onnx2torch_bridge.codegen import support as runtime
 from onnx2torch_bridge.codegen import vendoring as shipping
 from onnx2torch_bridge.errors import ExportError
+from onnx2torch_bridge.module import input_checks
 from onnx2torch_bridge.ops import registry
+from onnx2torch_bridge.ops.base import Op
 from tests.codegen import custom_layers
 from tests.codegen.support import assert_clean_under_ruff, assert_identical, imported, written
 from tests.codegen.test_snapshots import blocks, sizes
@@ -41,7 +44,8 @@ def check(module, folder, *inputs):
     state = module.state_dict()
     assert_identical([model.state_dict()[name].data for name in state], list(state.values()))
     assert model.state_dict().keys() == state.keys()
-    assert dict(model.named_modules()).keys() == dict(module.named_modules()).keys()
+    for name in dict(module.named_modules()).keys() ^ dict(model.named_modules()).keys():
+        assert isinstance(module.get_submodule(name), Op)
     return model
 
 
@@ -101,7 +105,7 @@ def test_inputs_go_by_name_and_are_checked(tmp_path):
     good = torch.ones(2)
     assert model(good, good, class_=good, input_1=good).tolist() == [4, 4]
     for bad in (torch.ones(1, 2), torch.ones(1), good.long(), good.numpy()):
-        with pytest.raises(ValueError, match="Input Mask must"):
+        with pytest.raises(ValueError, match="Input 'Mask' must"):
             model(good, bad, good, good)
 
 
@@ -214,7 +218,7 @@ def test_an_edited_graph(tmp_path):
 def test_a_converted_model_inside_another_keeps_its_checks(tmp_path):
     module = bridge.convert(blocks())
     module.layers[0].relu = bridge.convert(node_model("Softmax", [X.numpy()])[0])
-    with pytest.raises(ValueError, match="Input in0 must have shape"):
+    with pytest.raises(ValueError, match="Input 'in0' must be"):
         check(module, tmp_path, X)(X[:1])
 
 
@@ -233,16 +237,26 @@ def test_a_users_operator_is_imported(tmp_path):
     assert "from tests.codegen.custom_layers import Scale" in (tmp_path / "model.py").read_text()
 
 
-def local_class(module):
-    class Local(nn.ReLU):
-        pass
+class Branching(nn.Module):
+    def __init__(self, limit):
+        super().__init__()
+        self.twice = 2 * limit
 
-    module.layers[0].relu = Local()
+    def forward(self, x):
+        return x if x.sum() > self.twice else -x
+
+
+def replaced_by(forward):
+    cls = type("Local", (nn.Module,), {"forward": forward})
+    return lambda module: module.layers[0].add_module("relu", cls())
 
 
 REFUSALS = {
-    "cannot import": local_class,
-    "'twice' differs": lambda m: m.layers[0].add_module("relu", custom_layers.Forgetful(3.0)),
+    "limit.*control flow": lambda m: m.layers[0].add_module("relu", Branching(3.0)),
+    "cannot import.*in training": replaced_by(lambda self, x: x * (2 if self.training else 1)),
+    "optional arguments": replaced_by(lambda self, x, y=None: x if y is None else x + y),
+    "tensors from nothing": replaced_by(lambda self, x: x + torch.randn(4)),
+    "gradients off": replaced_by(lambda self, x: torch.no_grad()(torch.sin)(x)),
     "hook": lambda m: m.layers[0].dense.register_forward_hook(lambda *_: None),
     "remove_parametrizations": lambda m: parametrizations.weight_norm(m.layers[0].dense),
     "meta device": lambda m: m.to("meta"),
@@ -270,14 +284,17 @@ def test_intermediates_are_freed(tmp_path):
     model = written(bridge.convert(make_model(nodes, {"x": X.numpy()}, [x])), tmp_path)
     made, alive = [], []
 
-    def count(module, inputs, output):
-        made.append(weakref.ref(output))
-        alive.append(sum(each() is not None for each in made))
+    class Counting(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            if isinstance(result, torch.Tensor):
+                made.append(weakref.ref(result))
+                alive.append(sum(each() is not None for each in made))
+            return result
 
-    for layer in model.children():
-        layer.register_forward_hook(count)
-    model(X)
-    assert len(alive) == 120 and max(alive[:-9]) <= 4
+    with Counting():
+        model(X)
+    assert len(alive) == 120 and max(alive[:-24]) <= 4
 
 
 def test_overwriting(tmp_path):
@@ -310,14 +327,15 @@ def test_a_failure_leaves_the_old_folder_whole(tmp_path, monkeypatch):
 
 
 def test_only_what_is_needed_is_shipped(tmp_path):
-    to_source(bridge.convert(blocks()), tmp_path)
+    to_source(bridge.convert(sizes()), tmp_path)
     text = "".join(path.read_text() for path in (tmp_path / "ops").glob("*.py"))
-    assert "Add = " in text and "Sub = " not in text and "class Conv" not in text
+    assert "class TopK" in text and "Sub = " not in text and "class Conv" not in text
 
 
 def test_every_operator_can_be_shipped_alone(tmp_path):
     """Ruff finds any name that the copies lack, or import for nothing."""
-    helpers = [each for each in vars(runtime).values() if inspect.getmodule(each) is runtime]
+    homes = (runtime, input_checks)
+    helpers = [e for home in homes for e in vars(home).values() if inspect.getmodule(e) is home]
     for index, cls in enumerate([*registry.built_in().values(), *helpers]):
         (tmp_path / f"ops{index}").mkdir()
         for name, text in shipping.ship([(cls.__module__, cls.__name__)]).items():
