@@ -56,7 +56,7 @@ class Members:
                 yield "self._mixes_precision = True"
             if module._cast_to:
                 dtype = self._values.spell(dtypes.torch_dtype(module._cast_to))
-                yield prefixed("self._cast_dtype = ", dtype)
+                yield prefixed("self._cast_to = ", dtype)
         if not self._path:
             yield from self._ties(module)
             yield from self._frozen(module)

@@ -15,9 +15,8 @@ from ..ops.nn import activations
 from ..ops.tensor import casting, indexing, shapes
 from .vendoring import is_ours
 
-_FLOATS = dtypes.STANDARD_FLOATS
 _CASTS = {dtypes.BOOL: "bool", dtypes.INT32: "int", dtypes.INT64: "long"}
-_ORDINARY = {*_FLOATS, *_CASTS, dtypes.INT8, dtypes.INT16, dtypes.UINT8}
+_ORDINARY = {*dtypes.STANDARD_FLOATS, *_CASTS, dtypes.INT8, dtypes.INT16, dtypes.UINT8}
 _FAR = 2**61
 """Bounds of a slice beyond this stand for the ends of the axis."""
 
@@ -87,7 +86,7 @@ class PlainCalls:
         return self._graph.call_method(name, args, kwargs)
 
     def _computed(self, layer: Any, args: tuple[Any, ...], types: list[int]) -> fx.Node | None:
-        cls, is_float = type(layer), types[0] in _FLOATS
+        cls, is_float = type(layer), types[0] in dtypes.STANDARD_FLOATS
         if cls in _ARITHMETIC or (cls is elementwise.Div and is_float):
             a, b = args[0], self._number(args[1])
             # A number divided by a tensor is a product with its reciprocal, which rounds twice.
@@ -141,7 +140,8 @@ class PlainCalls:
 
     def _moved(self, layer: Any, args: tuple[Any, ...], rank: int | None) -> fx.Node | None:
         cls = type(layer)
-        x, second, *_ = (*args, None)
+        x: fx.Node = args[0]
+        second: Any = args[1] if len(args) > 1 else None
         if cls is shapes.Concat:
             return self._function(torch.cat, list(args), layer.axis)
         if cls is shapes.Reshape:
@@ -158,7 +158,7 @@ class PlainCalls:
                 return None
             for axis in sorted(second):
                 x = self._method("unsqueeze", x, axis)
-            return x  # type: ignore[no-any-return]
+            return x
         if cls is shapes.Split and isinstance(second, tuple) and len(second) == layer.outputs > 1:
             return self._method("split", x, _sizes(second), layer.axis)
         if cls is shapes.Tile and isinstance(second, tuple) and len(second) == rank != 0:
@@ -169,7 +169,7 @@ class PlainCalls:
             return self._indexed(x, [layer.axis], [second], rank)
         return self._sliced(rank, *args) if cls is shapes.Slice else None
 
-    def _reshaped(self, x: fx.Node, shape: Any, rank: int | None, has_zeros: bool) -> Any:
+    def _reshaped(self, x: Any, shape: Any, rank: int | None, has_zeros: bool) -> fx.Node | None:
         if not isinstance(shape, tuple):
             return None
         # The operator mends BatchNorm's gradient where an image loses axes.
@@ -204,7 +204,9 @@ class PlainCalls:
         ]
         return self._indexed(x, list(axes), parts, rank)
 
-    def _indexed(self, x: fx.Node, axes: list[int], parts: list[Any], rank: int | None) -> Any:
+    def _indexed(
+        self, x: fx.Node, axes: list[int], parts: list[Any], rank: int | None
+    ) -> fx.Node | None:
         if rank and min(axes) < 0 <= max(axes):
             axes = [axis + rank if axis < 0 else axis for axis in axes]
         by_axis = dict(zip(axes, parts, strict=True))

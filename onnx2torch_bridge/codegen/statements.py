@@ -139,8 +139,8 @@ class Statements(list[Statement]):
         elif isinstance(layer, nn.RNNBase):
             count = 2
         else:
-            is_operator = origin and (layer is not None or node.target == "split")
-            count = len(origin.outputs) if is_operator else 0
+            is_operator = layer is not None or node.target == "split"
+            count = len(origin.outputs) if origin and is_operator else 0
         parts: dict[Any, fx.Node] = {}
         for user in node.users:
             if user.target is not operator.getitem or user in self.inlined:

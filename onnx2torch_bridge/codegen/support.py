@@ -16,17 +16,17 @@ from ..module.input_checks import widened_input
 class CarefulModule(nn.Module):
     """Under `half()` and the like, mask constants stay finite and float8 weights stay float8."""
 
-    _cast_dtype: torch.dtype | None = None
+    _cast_to: torch.dtype | None = None
     _mixes_precision = False
     """Whether the model is a 16-bit one, whose float32 parts stay so under `half()`."""
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self._cast_dtype = target_dtype(fn) or self._cast_dtype
+        self._cast_to = target_dtype(fn) or self._cast_to
         super()._apply(careful(self, fn), recurse)  # type: ignore[no-untyped-call]
         return self
 
     def _widened(self, value: Tensor, declared: torch.dtype) -> Tensor:
-        dtype = self._cast_dtype or declared
+        dtype = self._cast_to or declared
         if self._mixes_precision and dtype.itemsize == 2 and declared == torch.float32:
             dtype = declared
         return widened_input(value, dtype, () if self._mixes_precision else self.parameters())
