@@ -9,6 +9,10 @@ from torch import nn
 from ..ir_tools.editing import Constant
 
 _LAYER_TENSORS = ("weight", "bias", "running_mean", "running_var")
+_FLAGS = (
+    *("bias", "affine", "elementwise_affine", "ceil_mode", "count_include_pad", "align_corners"),
+    *("batch_first", "bidirectional"),
+)
 
 
 class Weights:
@@ -66,6 +70,6 @@ class Weights:
 
 
 def _keyword(name: str, value: Any) -> Any:
-    if name in ("bias", "affine", "elementwise_affine"):
+    if name in _FLAGS:
         return bool(value)
     return tuple(value) if isinstance(value, list | tuple) else value

@@ -9,6 +9,7 @@ from torch import nn
 
 from ..ir_tools.editing import Constant
 from ..ir_tools.numbers import constant_of
+from ..module.expansion.table import NoOperators, Operators, expansion_of
 from ..ops import dtypes
 from .emitter import Emitter, NeedsTracing
 
@@ -17,12 +18,57 @@ Writer = Callable[[Emitter, Any, ir.Value], ir.Value]
 _WRITERS: dict[type[nn.Module], Writer] = {}
 
 
-def write_layer(out: Emitter, layer: nn.Module, x: ir.Value) -> ir.Value:
+def write_layer(out: Emitter, layer: nn.Module, *args: Any) -> Any:
+    if getattr(layer, "inplace", False) and type(layer) is not nn.Dropout:
+        raise NeedsTracing(f"{out.name!r} works in place, which others that read its input see")
+    if expansion := expansion_of(layer):
+        try:
+            return expansion(_Nodes(out), layer, *args)
+        except NoOperators:
+            raise NeedsTracing(f"{out.name!r} is {layer!r}") from None
     # A subclass may compute anything.
     writer = _WRITERS.get(type(layer))
     if writer is None:
         raise NeedsTracing(f"{out.name!r} is a {type(layer).__module__}.{type(layer).__name__}")
-    return writer(out, layer, x)
+    return writer(out, layer, *args)
+
+
+class _Nodes(Operators):
+    has_shapes = True
+
+    def __init__(self, out: Emitter) -> None:
+        super().__init__(out.origin)
+        self._out = out
+        self._type = out.origin.inputs[0][0] if out.origin and out.origin.inputs else 0
+
+    def add(self, op_type: str, *inputs: Any, domain: str = "", **attributes: Any) -> Any:
+        count = attributes.pop("outputs", None)
+        values = [self._value(each, inputs[0]) for each in inputs]
+        node = self._out.add_node(op_type, values, attributes, domain=domain, outputs=count or 1)
+        return node.outputs[0] if count is None else tuple(node.outputs)
+
+    def _value(self, given: Any, first: Any) -> Any:
+        if isinstance(given, tuple) and isinstance(given[0], float):
+            return constant_of(given, dtypes.FLOAT)
+        if not isinstance(given, float):
+            return given
+        if self._type:
+            return constant_of(given, self._out.tensors.following(self._type))
+        return self._out.add("CastLike", constant_of(given, dtypes.FLOAT), first)
+
+    def weight(
+        self, *tensors: torch.Tensor | None, made_by: Callable[..., torch.Tensor] | None = None
+    ) -> Any:
+        first, *_ = constants = [self._out.weight(each) for each in tensors]
+        if first is None or made_by is None:
+            return first
+        made = first.meta.setdefault("made", {})  # A layer that is called again stays one.
+        key = (made_by, *constants)
+        if key not in made:
+            made[key] = first.moved()
+            made[key].data = made_by(*(each.detach() for each in tensors if each is not None))
+            made[key].shape = ir.Shape(made[key].data.shape)
+        return made[key]
 
 
 def _writes(*classes: type[nn.Module]) -> Callable[[Writer], Writer]:
@@ -38,23 +84,7 @@ def _require(condition: object, out: Emitter, layer: nn.Module) -> None:
         raise NeedsTracing(f"{out.name!r} is {layer!r}")
 
 
-def _one_node(cls: type[nn.Module], op_type: str, **attributes: str) -> None:
-    """`attributes` gives, for each ONNX attribute, the layer's name for it."""
-    _WRITERS[cls] = lambda out, layer, x: out.add(
-        op_type, x, **{name: getattr(layer, field) for name, field in attributes.items()}
-    )
-
-
-_one_node(nn.ReLU, "Relu")
-_one_node(nn.Sigmoid, "Sigmoid")
-_one_node(nn.Tanh, "Tanh")
-_one_node(nn.GELU, "Gelu", approximate="approximate")
 _WRITERS[nn.Identity] = lambda out, layer, x: x
-_WRITERS[nn.SiLU] = lambda out, layer, x: out.add("Mul", x, out.add("Sigmoid", x))
-_WRITERS[nn.ELU] = lambda out, layer, x: out.add("Elu", x, alpha=float(layer.alpha))
-_WRITERS[nn.LeakyReLU] = lambda out, layer, x: out.add(
-    "LeakyRelu", x, alpha=float(layer.negative_slope)
-)
 
 
 @_writes(nn.Sequential)
@@ -63,18 +93,6 @@ def _sequential(out: Emitter, layers: nn.Sequential, x: ir.Value) -> ir.Value:
     for layer in layers:
         x = write_layer(out, layer, x)
     return x
-
-
-@_writes(nn.Softmax, nn.LogSoftmax)
-def _softmax(out: Emitter, layer: nn.Softmax, x: ir.Value) -> ir.Value:
-    _require(layer.dim is not None, out, layer)
-    return out.add(type(layer).__name__, x, axis=layer.dim)
-
-
-@_writes(nn.Flatten)
-def _flatten(out: Emitter, layer: nn.Flatten, x: ir.Value) -> ir.Value:
-    _require((layer.start_dim, layer.end_dim) == (1, -1), out, layer)
-    return out.add("Flatten", x, axis=1)
 
 
 @_writes(nn.Dropout)

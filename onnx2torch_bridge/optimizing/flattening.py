@@ -4,6 +4,7 @@ import copy
 import inspect
 import operator
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import Tensor, fx, nn
 
 from ..errors import InputError
 from ..module.converted import ConvertedModule, Subgraph
+from ..module.expansion.table import NoOperators, expansion_of
 from ..module.hooks import has_forward_hooks
 from ..module.inlining import flat_graph
 from ..module.origin import ELEMENT_TYPE, ORIGIN
@@ -19,6 +21,7 @@ from ..ops.base import BUILT_IN, Op
 from ..ops.dtypes import NATIVE
 from ..ops.tensor.shapes import Identity
 from ..reading.value_types import TensorType
+from .expanding import Steps
 from .graph import Foreign
 from .replay.listing import linked
 from .value_types import TYPE, Type
@@ -50,6 +53,13 @@ class Flattener:
                 values[node] = self._constant(_member(module, node))
                 continue
             args, kwargs = linked((node.args, node.kwargs), values)
+            if node.op == "call_module" and not kwargs:
+                with suppress(NoOperators):
+                    values[node] = self._expanded(graph, module, node, args)
+                    continue
+            if node.target is operator.getitem and isinstance(args[0], tuple):
+                values[node] = args[0][args[1]]  # One of an expanded layer's results.
+                continue
             op, target = node.op, node.target
             if op.startswith("call"):
                 op, target = "call_function", self._callee(module, node)
@@ -63,6 +73,13 @@ class Flattener:
                     rank = None if kind.shape is None else len(kind.shape)
                     node.meta[TYPE] = Type(NATIVE.get(kind.element_type), rank)
         return graph
+
+    def _expanded(self, graph: fx.Graph, module: nn.Module, node: fx.Node, args: Any) -> Any:
+        layer = _member(module, node)
+        expansion = expansion_of(layer)
+        if expansion is None or not _is_untouched(layer) or _may_overwrite(module, node):
+            raise NoOperators
+        return expansion(Steps(graph, node.meta.get(ORIGIN), self._constant), layer, *args)
 
     def _callee(self, module: fx.GraphModule, node: fx.Node) -> Any:
         if node.op == "call_module":
@@ -140,20 +157,33 @@ def _member(module: nn.Module, node: fx.Node) -> Any:
     return operator.attrgetter(str(node.target))(module)
 
 
+def _may_overwrite(module: nn.Module, node: fx.Node) -> bool:
+    """Whether it works in place on memory that something else may read."""
+    if not getattr(_member(module, node), "inplace", False):
+        return False
+    source: Any = node.args[0]
+    if source.op != "call_module" or len(source.users) > 1:
+        return True
+    maker = _member(module, source)
+    is_fresh = getattr(maker, "fresh", type(maker) not in (nn.Dropout, nn.Identity))
+    return not (is_fresh and _is_understood(maker))
+
+
 def _is_understood(module: nn.Module) -> bool:
     """Whether it is sure to compute what its class says. Subgraphs answer for their own nodes."""
-    if has_forward_hooks(module):
-        return False
     if isinstance(module, Subgraph):
-        return True
+        return not has_forward_hooks(module)
     is_built_in = isinstance(module, Op) and type(module) is BUILT_IN.get(
         getattr(module, "onnx_op", ("", ""))
     )
-    if not is_built_in and type(module) not in _STOCK_LAYERS:
-        return False
+    return (is_built_in or type(module) in _STOCK_LAYERS) and _is_untouched(module)
+
+
+def _is_untouched(module: nn.Module) -> bool:
     tensors = (*module._parameters.values(), *module._buffers.values())
     return (
-        all(type(each) in (Tensor, nn.Parameter, type(None)) for each in tensors)
+        not has_forward_hooks(module)
+        and all(type(each) in (Tensor, nn.Parameter, type(None)) for each in tensors)
         and getattr(module, "max_norm", None) is None
         and all(child is None or _is_understood(child) for child in module._modules.values())
     )

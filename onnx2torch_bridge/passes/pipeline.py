@@ -25,7 +25,7 @@ from .idioms.recovery import recover_layers
 from .inference import infer_types
 from .inlining import inline_functions
 from .interface import corrected_signature, declared_signature, keep_weights_out_of_inputs
-from .layers.recognition import recognise_layers
+from .layers.recognition import recognise_layers, recognise_scoped_layers
 from .layout import put_channels_last
 from .scopes import assign_scopes, note_symbols
 from .shared_memory import copy_shared_results
@@ -101,5 +101,6 @@ def refine(graph: ir.Graph) -> None:
     untie_equal_weights(graph)
     recover_layers(graph)
     settle_weights(graph)
+    recognise_scoped_layers(graph)
     put_channels_last(graph)
     copy_shared_results(graph)

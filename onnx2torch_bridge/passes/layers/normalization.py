@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from ...ir_tools.editing import (
@@ -20,7 +19,7 @@ from ...ops.base import BRIDGE
 from ...ops.dtypes import FLOAT
 from ...opsets.normalization import reshape_like
 from ...reading.value_types import dims
-from .recognition import is_weight, layer_rule
+from .recognition import as_typed, is_weight, layer_rule
 
 
 @layer_rule("BatchNormalization")
@@ -31,7 +30,7 @@ def _batch_norm(node: ir.Node) -> None:
     x_rank = rank(node.inputs[0])
     may_lack_channels = shape == (1,) if x_rank is None else x_rank < 2
     if not may_lack_channels and _epsilon(node) > 0:
-        momentum = round(1 - _as_typed(attribute(node, "momentum", 0.9)), 9)
+        momentum = round(1 - as_typed(attribute(node, "momentum", 0.9)), 9)
         _replace_per_channel(node, "BatchNorm", shape[0], momentum=momentum)
 
 
@@ -112,13 +111,8 @@ def _may_be_refused(x: ir.Value | None, layer: str, keywords: dict[str, Any]) ->
     return layer.startswith("InstanceNorm") and (may_be_one_pixel or not isinstance(batch, int))
 
 
-def _as_typed(number: float) -> float:
-    """The shortest decimal of a float32: 1e-05, where the file gives 9.999999747378752e-06."""
-    return float(str(np.float32(number)))
-
-
 def _epsilon(node: ir.Node) -> float:
-    return _as_typed(attribute(node, "epsilon", 1e-5))
+    return as_typed(attribute(node, "epsilon", 1e-5))
 
 
 def _add_layer(
