@@ -116,13 +116,13 @@ def doubled(module, inputs, output):
 
 
 def test_keeps_what_was_done_to_an_operator():
-    module = bridge.convert(node_model("LeakyRelu", [floats(2)])[0]).train()
+    module = bridge.convert(node_model("ThresholdedRelu", [floats(2)])[0]).train()
     (operator,) = module.children()
     operator.alpha, operator.note = 0.5, "mine"
     operator.register_buffer("seen", torch.ones(1))
     operator.register_forward_hook(doubled)
     other = through_file(module)
-    assert other(torch.tensor([-1.0, 1.0])).tolist() == [-1, 2]
+    assert other(torch.tensor([0.25, 0.75])).tolist() == [0, 1.5]
     (operator,) = other.children()
     assert (operator.note, operator.training, [*operator.state_dict()]) == ("mine", True, ["seen"])
 

@@ -217,7 +217,7 @@ class Viewing(nn.Module):
 @pytest.mark.parametrize("stand_in", [nn.ELU(inplace=True), Viewing()])
 def test_replaced_modules_run_as_they_are(stand_in):
     model = block()
-    model.set_submodule(member(model, "Relu")[0], stand_in)
+    model.set_submodule(member(model, "ReLU")[0], stand_in)
     assert_agree(optimize(model), model)
 
 

@@ -24,7 +24,7 @@ from tests.helpers import (
     shared,
 )
 
-FUSED = {"LayerNorm", "LayerNormalization", "RMSNorm", "RMSNormalization", "Gelu", "Attention"}
+FUSED = {"LayerNorm", "LayerNormalization", "RMSNorm", "RMSNormalization", "GELU", "Attention"}
 HALF = Tolerance(rtol=1e-2, atol=5e-3)
 
 
@@ -116,25 +116,25 @@ NOT_GELUS = {
 @pytest.mark.parametrize("name", GELUS)
 def test_gelu(name, dtype, tolerance):
     g = Graph(dtype, x=X)
-    assert g.check(GELUS[name](g), tolerance=tolerance) == ["Gelu"]
+    assert g.check(GELUS[name](g), tolerance=tolerance) == ["GELU"]
 
 
 @pytest.mark.parametrize("name", NOT_GELUS)
 def test_near_gelu(name):
     g = Graph(x=X)
-    assert "Gelu" not in g.check(NOT_GELUS[name](g))
+    assert "GELU" not in g.check(NOT_GELUS[name](g))
 
 
 @pytest.mark.parametrize("size", [1, 4])
 @pytest.mark.parametrize("name", ["torch", "torch_tanh"])
 def test_gelu_of_extremes(name, size):
     g = Graph(x=np.repeat([np.nan, np.inf, -np.inf, 1e30, -1e30], size))
-    assert g.check(GELUS[name](g)) == ["Gelu"]
+    assert g.check(GELUS[name](g)) == ["GELU"]
 
 
 def test_gelu_leaves_its_neighbours():
     g = Graph(x=X)
-    assert g.check(g.Mul(GELUS["torch"](g), "x")) == ["Gelu", "Mul"]
+    assert g.check(g.Mul(GELUS["torch"](g), "x")) == ["GELU", "Mul"]
 
 
 def mean(g, x, axes=(-1,), keepdims=1):
@@ -350,7 +350,7 @@ def test_attention_broadcasts_as_the_nodes_did(shapes):
 @pytest.mark.parametrize(
     ("write", "fused", "values"),
     [
-        (GELUS["torch"], "Gelu", range(4)),
+        (GELUS["torch"], "GELU", range(4)),
         (layer_norm, "LayerNorm", range(7)),
         (tensorflow_layer_norm, "LayerNorm", range(11)),
         (attention, "Attention", range(1, 5)),
@@ -410,13 +410,13 @@ def test_minilm_looks_like_the_bert_that_it_came_from():
     assert set(model.state_dict()) == keys
     assert type(model.encoder.layer[0].attention.self.query) is nn.Linear
     counts = Counter(called(model))
-    assert (counts["LayerNorm"], counts["Gelu"], counts["Attention"]) == (13, 6, 6)
+    assert (counts["LayerNorm"], counts["GELU"], counts["Attention"]) == (13, 6, 6)
     assert counts.keys().isdisjoint({"Erf", "Sqrt", "Softmax", "MatMul"})
 
 
 @pytest.mark.parametrize(
     ("name", "expected"),
-    [("ppocr-v4-rec", {"LayerNorm": 5, "Attention": 2}), ("magika", {"Gelu": 2})],
+    [("ppocr-v4-rec", {"LayerNorm": 5, "Attention": 2}), ("magika", {"GELU": 2})],
 )
 def test_other_exporters(name, expected):
     model = bridge.convert(shared(f"models/{name}/model.onnx"))
