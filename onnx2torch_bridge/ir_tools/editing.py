@@ -23,6 +23,7 @@ constructor's keywords, and the inputs after the first are its weight, bias and 
 SCOPE = "scope"
 """The key in a node's `meta` of its Scope, once `passes/scopes.py` has run."""
 
+_IS_FLAT = "is_flat"
 _SMALL = 1024
 
 
@@ -135,6 +136,8 @@ def make_attribute(name: str, value: Any) -> ir.Attr:
     # onnx-ir's own test for lists is slow, and refuses an empty one.
     if isinstance(value, tuple | list) and all(isinstance(item, int) for item in value):
         return ir.AttrInt64s(name, value)
+    if type(value) is int:
+        return ir.AttrInt64(name, value)
     return ir.convenience.convert_attribute(name, value)
 
 
@@ -180,7 +183,12 @@ def walk(graph: ir.Graph, *, backwards: bool = False) -> Iterator[ir.Node]:
 
     The caller may replace or remove the node that it was given, and nodes before it.
     """
-    for node in reversed(graph) if backwards else graph:
+    nodes = reversed(graph) if backwards else iter(graph)
+    return nodes if graph.meta.get(_IS_FLAT) else _with_subgraphs(nodes, backwards)
+
+
+def _with_subgraphs(nodes: Iterator[ir.Node], backwards: bool) -> Iterator[ir.Node]:
+    for node in nodes:
         if backwards:
             yield node
         if node.graph is not None:
@@ -190,7 +198,14 @@ def walk(graph: ir.Graph, *, backwards: bool = False) -> Iterator[ir.Node]:
             yield node
 
 
+def note_if_flat(graph: ir.Graph) -> None:
+    """Spares `walk` its search for subgraphs. No pass may add the graph's first one after this."""
+    graph.meta[_IS_FLAT] = not any(map(subgraphs, graph))
+
+
 def graphs(graph: ir.Graph) -> list[ir.Graph]:
+    if graph.meta.get(_IS_FLAT):
+        return [graph]
     return [graph, *(subgraph for node in walk(graph) for subgraph in subgraphs(node))]
 
 

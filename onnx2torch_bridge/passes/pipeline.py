@@ -12,6 +12,7 @@ from ..ir_tools.cleanup import (
     remove_unused_nodes,
     remove_unused_outputs,
 )
+from ..ir_tools.editing import note_if_flat
 from ..opsets.upgrade import upgrade_opsets
 from ..reading.signature import Signature
 from .constants import lift_constants
@@ -40,6 +41,7 @@ def expose(model: ir.Model, inputs: Sequence[str] = (), outputs: Sequence[str] =
     separate_defaults(model)
     keep_weights_out_of_inputs(model.graph)
     attach_gradient_bodies(model.graph)
+    note_if_flat(model.graph)
     if inputs:
         cut_inputs(model.graph, _types_of(model, inputs))
     if outputs:

@@ -1,7 +1,5 @@
 """The steps of grouping, in order."""
 
-import copy
-
 from torch import fx
 
 from ..steps import graph_of
@@ -27,7 +25,7 @@ def group(layout: Layout, module: fx.GraphModule, reserved: frozenset[str]) -> N
         recompute_sizes(layout)
     place_fetches(layout)
     while True:
-        nesting = Nesting(layout, copy.deepcopy(root) if has_scopes else root, dropped)
+        nesting = Nesting(layout, root.copy() if has_scopes else root, dropped)
         try:
             steps = nesting.root_steps()
             break

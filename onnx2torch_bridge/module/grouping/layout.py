@@ -100,17 +100,20 @@ class Folder(dict[str, "Folder | None"]):
         self.suffixes: Counter[str] = Counter()
 
     def allowed(self, path: Path) -> Path:
-        taken = (self.reserved_inside if depth else self.reserved for depth in range(len(path)))
-        return tuple(f"{n}_" if n in names else n for n, names in zip(path, taken, strict=True))
+        inside = (f"{name}_" if name in self.reserved_inside else name for name in path[1:])
+        return (self._own(path[0]), *inside) if path else ()
+
+    def _own(self, name: str) -> str:
+        return f"{name}_" if name in self.reserved else name
 
     def is_free(self, path: Path) -> bool:
-        (name,) = self.allowed(path[:1])
+        name = self._own(path[0])
         child = self.get(name)
         return name not in self or (child is not None and len(path) > 1 and child.is_free(path[1:]))
 
     def take(self, path: Path, *, as_folder: bool = False) -> Path:
         """The nearest free path."""
-        (name,) = self.allowed(path[:1])
+        name = self._own(path[0])
         if len(path) == 1:
             stem = name.rstrip("_")
             while name in self:
@@ -124,6 +127,12 @@ class Folder(dict[str, "Folder | None"]):
         if child is None:  # A layer stays exactly its stock type, so its helpers stand beside it.
             return self.take((identifier(f"{path[0]}_{path[1]}"), *path[2:]), as_folder=as_folder)
         return (name, *child.take(path[1:], as_folder=as_folder))
+
+    def copy(self) -> "Folder":
+        other = Folder(self.reserved, self.reserved_inside)
+        other.suffixes.update(self.suffixes)
+        other.update({name: None if each is None else each.copy() for name, each in self.items()})
+        return other
 
     def _new_folder(self) -> "Folder":
         return Folder(self.reserved_inside, self.reserved_inside)
