@@ -106,7 +106,7 @@ def drawn_texts(path):
 @needs_dot
 def test_the_drawing_has_groups_and_shapes(command):
     command("inspect m.onnx --svg m.svg --dim n=7")
-    assert {"block", "fc: Linear", "Relu", "7\xd74", "7\xd75"} <= set(drawn_texts("m.svg"))
+    assert {"block", "fc: Linear", "ReLU", "7\xd74", "7\xd75"} <= set(drawn_texts("m.svg"))
     command("inspect m.onnx --svg m.svg --depth 0")
     assert "block: 2 operators" in drawn_texts("m.svg")
 
@@ -209,7 +209,7 @@ def test_profile(command):
     data = command("profile m.onnx x.npy --runs 2 --json")
     assert {node["name"]: node["op_type"] for node in data["nodes"]} == {
         "/block/fc/MatMul": "Linear",
-        "/block/Relu": "Relu",
+        "/block/Relu": "ReLU",
         "/Add": "Add",
     }
     assert data["runs"] == 2 and len(data["operators"]) == 3
