@@ -74,7 +74,7 @@ class PlainCalls:
             plain = self._computed(layer, node.args, types)
             plain = plain or self._moved(layer, node.args, given[0][1])
         if plain:
-            plain.meta[ORIGIN] = origin
+            plain.meta.setdefault(ORIGIN, origin)
             node.replace_all_uses_with(plain)
             self._graph.erase_node(node)
         return bool(plain)
@@ -103,6 +103,8 @@ class PlainCalls:
             return self._function(_ON_PAIRS[cls], *args)
         if isinstance(layer, elementwise.Unary) and not is_ours(cls.function.__module__):
             return self._function(cls.function, *args)
+        if cls is casting.Cast and layer.to_ == types[0] == dtypes.BOOL:
+            return args[0]  # type: ignore[no-any-return]
         if cls is casting.Cast and layer.to_ in _CASTS:
             return self._method(_CASTS[layer.to_], *args)
         return self._on_floats(layer, *args) if is_float else None

@@ -25,7 +25,7 @@ class Statement:
     layers: list[fx.Node]
     """The calls of modules in it, innermost first."""
     main: fx.Node | None = None
-    """The last of those that has weights, or else the last."""
+    """The one that the result is named after, if any."""
     unpacks: bool = False
     loop: range | None = None
     """The layers of a list that it calls, of which `node` calls the first."""
@@ -43,6 +43,10 @@ def is_numbered(module: nn.Module) -> bool:
 
 def is_arithmetic(node: fx.Node) -> bool:
     return node.op == "call_function" and ELEMENT_TYPE in node.meta
+
+
+def _tensors(node: fx.Node) -> list[fx.Node]:
+    return [each for each in node.all_input_nodes if not is_arithmetic(each)]
 
 
 class Statements(list[Statement]):
@@ -70,7 +74,8 @@ class Statements(list[Statement]):
             self._nest(statement)
             statement.reads = list(dict.fromkeys(self._reads(node.all_input_nodes)))
             weighted = [each for each in layers if self._has_weights(each)]
-            statement.main = (weighted or layers or [None])[-1]
+            if layers and (node.op == "call_module" or len(_tensors(node)) == 1):
+                statement.main = (weighted or layers)[-1]
             self.append(statement)
 
     def _reads(self, nodes: Iterable[fx.Node]) -> Iterator[fx.Node]:
@@ -100,7 +105,7 @@ class Statements(list[Statement]):
         if self._has_weights(outer.node) and any(map(self._has_weights, inner.layers)):
             return False
         is_listed = outer.node.op == "call_module" and path_of(outer.node)[-1].isdigit()
-        return not (inner.layers and (is_listed or len(outer.node.all_input_nodes) > 2))
+        return not (inner.layers and (is_listed or len(_tensors(outer.node)) > 2))
 
     def _has_weights(self, node: fx.Node) -> bool:
         layer = self._layer(node)

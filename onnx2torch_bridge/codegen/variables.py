@@ -82,6 +82,9 @@ class Variables:
         names = [_layer_name(statement.main)] if statement.main else []
         if names == ["to_host"]:
             return ["values"]
+        tensors = [each for each in statement.reads if not is_arithmetic(each)]
+        if not statement.layers and len(tensors) == 1 and self._last[tensors[0]] == index:
+            return [self.names[tensors[0]]]
         is_handed_on = self._last[value] == index + 1 and len(self._statements[index + 1].reads) < 4
         return names if names and not is_handed_on else [*PLAIN, *(names or ["value"])]
 
