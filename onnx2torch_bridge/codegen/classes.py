@@ -1,5 +1,6 @@
 """Writes a class for the model, its blocks and its subgraphs. Blocks that are alike share one."""
 
+import re
 from collections import defaultdict
 from itertools import groupby
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from . import interface, support
 from .expressions import is_indexed
 from .forward import Forward
 from .members import Members
+from .statements import path_of
 from .survey import Survey
 from .templates import Template, outline
 from .text import Brackets, Code, Line, call, statement
@@ -79,7 +81,7 @@ class Classes:
             for block in dict.fromkeys(blocks):
                 self._write([d for d, own in zip(drafts, blocks, strict=True) if own == block])
             return
-        name = self._class_name(path)
+        name = self._class_name([draft.path for draft in drafts])
         for index, draft in enumerate(drafts):
             self._calls[draft.path] = call(name, *template.arguments(index))
         lines = [Line(0, f"class {name}({bases}):")]
@@ -98,19 +100,26 @@ class Classes:
         is_from_path = name.lower() in "".join(path).replace("_", "").lower()
         return "" if is_from_path or name in _NAMELESS else name
 
-    def _class_name(self, path: Path) -> str:
-        if not path:
-            return "Model"
+    def _own_name(self, path: Path) -> str:
         module = self._survey.module(path)
-        words = ["", "", *(_camel_case(part) for part in path if not part.isdigit())]
-        own, outer = _camel_case(type(module).__name__), words[-2]
+        own = _camel_case(type(module).__name__)
         parts = "".join(dict.fromkeys(_camel_case(n.rstrip("0123456789")) for n in module._modules))
         if own == "Sequential" and 2 < len(parts) <= _LONGEST_OF_PARTS:
-            own = parts
-        elif isinstance(module, fx.GraphModule) or own == "Sequential":
-            own = words[-1] if len(words) > 2 and not path[-1].isdigit() else "Block"
+            return parts
+        if isinstance(module, fx.GraphModule) or own == "Sequential":
+            return "Block" if path[-1].isdigit() else _camel_case(path[-1])
         if own == "Model":
-            own = "Block" if path[-1].isdigit() else "InnerModel"
+            return "Block" if path[-1].isdigit() else "InnerModel"
+        return own
+
+    def _class_name(self, paths: list[Path]) -> str:
+        if not paths[0]:
+            return "Model"
+        own, *others = dict.fromkeys(map(self._own_name, paths))
+        if others:  # `q_proj` and `up_proj` are each a Proj.
+            endings = {re.findall("[A-Z][^A-Z]*", name)[-1] for name in (own, *others)}
+            own = endings.pop() if len(endings) == 1 else self._name_by_content(paths[0])
+        outer = ["", "", *(_camel_case(part) for part in paths[0] if not part.isdigit())][-2]
         outer = "" if outer in ("If", "ThenBranch", "ElseBranch", "Model") else outer
         wishes = [outer + own] if own == "Self" and outer else [own, outer + own]
         name = next((wish for wish in wishes if wish not in self._taken), own)
@@ -120,6 +129,11 @@ class Classes:
             name = f"{stem}{'_' * stem[-1].isdigit()}{number}"
         self._taken.add(name)
         return name
+
+    def _name_by_content(self, path: Path) -> str:
+        calls = [node for node in self._survey.graphs[path].nodes if node.op == "call_module"]
+        first = self._survey.module((*path, *path_of(calls[0]))) if calls else None
+        return f"{_camel_case(type(first).__name__)}Block" if calls else "Block"
 
 
 def _camel_case(text: str) -> str:

@@ -33,7 +33,7 @@ class Forward:
 
         def fits(node: fx.Node, inlined: set[fx.Node]) -> bool:
             code = Expressions(values, owner, usual, inlined).node(node)
-            return node.op == "output" or length(code) <= _LONGEST_NESTED
+            return node.op == "output" or length(code, "self.channels") <= _LONGEST_NESTED
 
         self._owner = owner
         self._statements = Statements(owner, graph, fits)

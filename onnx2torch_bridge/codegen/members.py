@@ -148,7 +148,7 @@ class Members:
         for name, buffer in module._buffers.items():
             if buffer is not None and not self._survey.is_gone((*path, name)):
                 if name in module._non_persistent_buffers_set:
-                    data = [values.spell(buffer, name), "persistent=False"]
+                    data = [_with_blank_key(values.spell(buffer, name)), "persistent=False"]
                 else:
                     data = [self._zeros(buffer)]
                 yield call(f"{self._at(path)}.register_buffer", quoted(name), *data)
@@ -199,6 +199,13 @@ class Members:
 def _is_size(value: Any) -> bool:
     parts = value if isinstance(value, tuple) and len(value) <= 4 else [value]
     return all(type(part) is int and abs(part) < 2**31 for part in parts)
+
+
+def _with_blank_key(table: Code) -> Code:
+    """Blocks that read different tables from the constants file may still share a class."""
+    if isinstance(table, Brackets) and table.opening.startswith("CONSTANTS."):
+        return replace(table, items=(blank("table", table.items[0]),))
+    return table
 
 
 def _runs(items: list[Code]) -> Iterator[Code]:

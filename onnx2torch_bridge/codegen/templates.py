@@ -22,9 +22,9 @@ def blank(name: str, value: object, default: object = "") -> str:
     return f"\0{name}\1{value}\1{default}\2"
 
 
-def length(code: Code) -> int:
+def length(code: Code, usual: str = "size") -> int:
     """About how long it is once filled in. Blocks that differ in sizes get the same answer."""
-    return len(flat(_filled(code, lambda found: found[3] or "size")))
+    return len(flat(_filled(code, lambda found: found[3] or usual)))
 
 
 def outline(lines: Iterable[Line]) -> tuple[tuple[int, str], ...]:
