@@ -21,7 +21,7 @@ from .text import Brackets, Code, Line, call, statement
 from .values import GLOBALS, Values
 from .variables import unnumbered
 
-_MOST_PARAMETERS = 6
+_MOST_PARAMETERS = 8
 _LONGEST_OF_PARTS = 12
 """A short chain is named after its layers, as in ConvBnAct."""
 _NAMELESS = ("Block", "Sequential", "Subgraph", "GraphModule", "ConvertedModule")
