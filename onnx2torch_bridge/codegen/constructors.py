@@ -55,8 +55,8 @@ def recipe(layer: nn.Module, path: tuple[str, ...], attributes: Mapping[str, Any
     cls: Any = type(layer)
     if isinstance(layer, Op) and is_ours(cls.__module__):
         # Its fields say it all, and only floats can have changed, by a cast.
-        own = layer.buffers(recurse=False)
-        has_floats = any(buffer.is_floating_point() for buffer in own)
+        own = (*layer.parameters(recurse=False), *layer.buffers(recurse=False))
+        has_floats = any(tensor.is_floating_point() for tensor in own)
         return Recipe(layer.keywords(), cls(**layer.keywords()) if has_floats else layer)
     if isinstance(layer, Op):
         candidates = [layer.keywords()]

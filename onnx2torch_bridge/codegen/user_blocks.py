@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+_TYPE_TESTS = {"isinstance", "is_tensor", "hasattr", "type"}
+"""A tracer's proxies would answer these otherwise than tensors, and in silence."""
+
 
 class _Tracer(fx.Tracer):
     proxy_buffer_attributes = True
@@ -25,6 +28,10 @@ def traced(module: nn.Module) -> fx.Graph:
     parameters = inspect.signature(module.forward).parameters.values()
     if any(p.default is not p.empty or p.kind != p.POSITIONAL_OR_KEYWORD for p in parameters):
         raise ValueError("it has optional arguments")
+    own = (cls for cls in type(module).__mro__ if not cls.__module__.startswith("torch."))
+    methods = (each for cls in own for name, each in vars(cls).items() if name != "__init__")
+    if any(_TYPE_TESTS & {*m.__code__.co_names} for m in methods if inspect.isfunction(m)):
+        raise ValueError("it tests the types of values")
     graph, in_training = (_traced_in(module, training) for training in (False, True))
     if str(graph) != str(in_training):
         raise ValueError("it does something else in training")

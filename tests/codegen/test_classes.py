@@ -158,6 +158,21 @@ def test_recurrent_layers(kind, tmp_path):
     assert_clean_under_ruff(tmp_path)
 
 
+def test_nested_results_of_a_stock_layer(tmp_path):
+    class Reader(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm = nn.LSTM(4, 4)
+
+        def forward(self, x):
+            y, (_, cell) = self.lstm(x)
+            return y + cell
+
+    module = bridge.convert(blocks())
+    module.layers[1] = Reader()
+    check(module, tmp_path, X)
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_tracers(tmp_path):
     model = check(bridge.convert(blocks()), tmp_path, X)

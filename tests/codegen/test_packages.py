@@ -255,6 +255,7 @@ REFUSALS = {
     "limit.*control flow": lambda m: m.layers[0].add_module("relu", Branching(3.0)),
     "cannot import.*in training": replaced_by(lambda self, x: x * (2 if self.training else 1)),
     "optional arguments": replaced_by(lambda self, x, y=None: x if y is None else x + y),
+    "tests the types": replaced_by(lambda self, x: x if isinstance(x, torch.Tensor) else x[0]),
     "tensors from nothing": replaced_by(lambda self, x: x + torch.randn(4)),
     "gradients off": replaced_by(lambda self, x: torch.no_grad()(torch.sin)(x)),
     "hook": lambda m: m.layers[0].dense.register_forward_hook(lambda *_: None),
