@@ -25,6 +25,21 @@ def _per_channel(values: Tensor, x: Tensor) -> Tensor:
     return values.to(x.dtype).reshape(-1, *(1,) * (x.ndim - 2))
 
 
+def group_norm(
+    x: Tensor, groups: int, scale: Tensor | None, bias: Tensor | None, epsilon: float
+) -> Tensor:
+    """On three axes, which keeps it from the kernel that `loses_digits_with_channels_last`."""
+    if groups == x.shape[1] and _is_one_pixel(x):
+        x = _less_own_mean(x)
+    rows = x.flatten(2) if x.ndim > 3 else x
+    return torch.group_norm(rows, groups, scale, bias, epsilon).reshape(x.shape)
+
+
+def _less_own_mean(x: Tensor) -> Tensor:
+    """For groups of one element. torch would scale by 1 / sqrt(epsilon) before it subtracts."""
+    return x - x
+
+
 @op
 class BatchNormalization(Op):
     """Follows `training_mode`, not Module.train(). The running variance is the population's."""
@@ -65,7 +80,7 @@ class InstanceNormalization(Op):
 
     def forward(self, input: Tensor, scale: Tensor, b: Tensor) -> Tensor:
         # torch's instance_norm refuses a single element per channel.
-        return torch.group_norm(input, input.shape[1], scale, b, self.epsilon)
+        return group_norm(input, input.shape[1], scale, b, self.epsilon)
 
 
 def _is_known(condition: bool) -> bool:
@@ -85,13 +100,13 @@ def _is_one_pixel(x: Tensor) -> bool:
 class NormPad(Op):
     """Stands before a stock layer that refuses an empty batch or a single pixel.
 
-    It adds a row of zeros to the one and doubles the other, and passes all else as it is.
+    It adds a row of zeros to the one, and centres and doubles the other. All else passes as it is.
     """
 
     def forward(self, x: Tensor) -> Tensor:
         if _is_known(x.shape[0] == 0):
             x = torch.cat([x, x.new_zeros(1, *x.shape[1:])])
-        return torch.cat([x, x], -1) if _is_one_pixel(x) else x
+        return torch.cat([_less_own_mean(x)] * 2, -1) if _is_one_pixel(x) else x
 
 
 @op(domain=BRIDGE)
@@ -126,8 +141,8 @@ class GroupNormalization(_Stashing):
 
     def forward(self, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
         if self.stash_type == FLOAT:
-            return torch.group_norm(x, self.num_groups, scale, bias, self.epsilon)
-        y = torch.group_norm(self.stashed(x), self.num_groups, None, None, self.epsilon)
+            return group_norm(x, self.num_groups, scale, bias, self.epsilon)
+        y = group_norm(self.stashed(x), self.num_groups, None, None, self.epsilon)
         return torch.addcmul(_per_channel(bias, x), y.to(x.dtype), _per_channel(scale, x))
 
 

@@ -276,3 +276,21 @@ def test_the_steps_around_an_instance_norm_leave_no_trace(tmp_path):
     for shape in [(2, 3, 4, 5), (0, 3, 4, 5), (2, 3, 1, 1)]:
         x = torch.rand(shape)
         torch.testing.assert_close(compiled(x), module(x))
+
+
+@pytest.mark.parametrize("attributes", [{}, {"num_groups": 2}], ids=["instance", "group"])
+def test_channels_last_input_with_a_large_mean(attributes):
+    x, gain = floats(2, 16, 16, 4) + 300, np.ones(4, np.float32)
+    name = "GroupNormalization" if attributes else "InstanceNormalization"
+    model, _ = node_model(name, [x.transpose(0, 3, 1, 2), gain, gain * 0], attributes)
+    inputs = [torch.tensor(x).permute(0, 3, 1, 2), torch.ones(4), torch.zeros(4)]
+    exact = nn.functional.group_norm(inputs[0].double(), attributes.get("num_groups", 4))
+    torch.testing.assert_close(bridge.convert(model)(*inputs), exact.float(), rtol=0, atol=2e-4)
+
+
+@pytest.mark.parametrize("constant", [(), (1, 2)], ids=["inputs", "constants"])
+def test_a_single_pixel_gives_just_the_bias(constant):
+    inputs = [floats(2, 4, 1, 1) + 300, floats(4, seed=1), floats(4, seed=2)]
+    model, feeds = node_model("InstanceNormalization", inputs, constant=constant, dynamic=True)
+    (y,) = run_bridge(model, feeds)
+    assert (y == inputs[2][:, None, None]).all()
