@@ -81,6 +81,17 @@ def test_cached_attention(is_packed, attributes, pairs):
         assert_same(run(fast, feeds(*step)), run(plain, feeds(*step)))
 
 
+@pytest.mark.parametrize("extreme", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("head", [0, HEADS, HEADS + GROUPS], ids=["query", "key", "value"])
+def test_nan_in_a_new_token_goes_where_it_does_in_the_model(head, extreme):
+    feeds = {"q": floats(1, 1, 8 * WIDTH)} | cache([3], 2, 3)
+    feeds["q"][..., head * WIDTH] = extreme
+    model = make_model([attention(["q", "", ""])], feeds, ["y", "k", "v"], tables())
+    fast = bridge.optimize(bridge.convert(model))
+    for _ in range(CALLS):
+        assert_same(run(fast, feeds), run_bridge(model, feeds))
+
+
 def test_position_past_the_tables_is_refused():
     feeds = {"q": floats(1, 1, 8 * WIDTH)} | cache([POSITIONS + 1], POSITIONS, POSITIONS + 1)
     model = make_model([attention(["q", "", ""])], feeds, ["y", "k", "v"], tables())

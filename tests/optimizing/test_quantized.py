@@ -11,6 +11,7 @@ from onnx.helper import make_node
 import onnx2torch_bridge as bridge
 from onnx2torch_bridge.optimizing.backends import onednn, quantized_operators
 from onnx2torch_bridge.optimizing.kernels.int8_layers import Int8Layer
+from onnx2torch_bridge.optimizing.kernels.quantized_values import Grid, Quantize
 from onnx2torch_bridge.optimizing.rewrites import int8_weights, static_int8
 from tests.helpers import floats, ints, make_model, run_bridge, run_onnxruntime
 from tests.optimizing.support import CALLS, run, step_names
@@ -443,3 +444,8 @@ def test_a_shift_that_rounds_stays_out_of_a_dynamic_product():
     feeds, constants = {"x": floats(4, 16) * 9}, weights("w", (16, 8), axis=1)
     model = make_model(nodes, feeds, ["y"], constants | {"up": up, "down": -up})
     assert "DynamicLinear" in optimized(model, feeds)
+
+
+def test_every_nan_is_quantised_alike():
+    nans = torch.tensor([0x7FC00000, -1], dtype=torch.int32).view(torch.float32)
+    assert Quantize(Grid(0.1, 0))(nans).tolist() == [0, 0]

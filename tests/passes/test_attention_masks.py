@@ -109,3 +109,18 @@ def test_a_traced_module_trains_too():
     traced = torch.jit.trace(module, [torch.tensor(x).requires_grad_() for x in g.feeds.values()])
     g.feeds["mask"][0] = LOWEST
     assert_close(with_gradients(traced, g.feeds), with_gradients(by_hand, g.feeds))
+
+
+@pytest.mark.parametrize("is_causal", [0, 1])
+@pytest.mark.parametrize("keys", [1, 3, 20])
+@pytest.mark.parametrize("extreme", [np.nan, -np.inf])
+def test_a_spoiled_query_gives_nan_without_a_mask(extreme, keys, is_causal):
+    q, k, v = (torch.rand(1, 2, keys, 8) for _ in range(3))
+    q[0, 0, 0, 0] = extreme
+    mask = torch.full((keys, keys), -torch.inf if is_causal else 0.0).triu(1)
+    assert_close(Attention(is_causal=is_causal, scale=0.5)(q, k, v), by_hand(q, k, v, mask))
+
+
+def test_a_lone_infinite_key_gives_nan():
+    q, v = torch.rand(2, 1, 1, 1, 8)
+    assert Attention()(q, torch.full_like(q, -torch.inf), v).isnan().all()

@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..nn.kernel_faults import attention_drops_nan
+
 _ALIGNMENT = 8
 """CUDA's fused kernels take only widths that are multiples of this."""
-_SMALL_OFFSET = 2.0**14
-"""Up to this offset, such as BERT's -10000, rounding moves a row's gradients by 0.05% at most."""
+_SMALL_OFFSET = 2.0**6
+"""Up to this offset, rounding moves a row's gradients by four millionths at most."""
 
 
 class Stage(IntEnum):
@@ -174,15 +176,28 @@ def _split_off_offsets(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor
     peak = mask.detach().amax(-1, keepdim=True)
     offset = peak.where((peak.abs() > _SMALL_OFFSET) & peak.isfinite(), 0)
     is_float16 = torch.float16 in (dtype, mask.dtype)
-    largest = _SMALL_OFFSET if is_float16 else 2.0**100
+    largest = 2.0**14 if is_float16 else 2.0**100
     return mask - offset, offset.clamp(-largest, largest).to(dtype).to(mask.dtype)
 
 
 def _kernel(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, causal: bool = False
 ) -> Tensor:
+    if not torch.onnx.is_in_onnx_export():
+        # A trace must not depend on the length, and a causal one must not build a large mask.
+        is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+        may_drop_nan = not causal if is_traced else attention_drops_nan(k.shape[2])
+        if mask is None and q.is_cpu and may_drop_nan:
+            mask, causal = within_window(q, k, 0) if causal else q.new_zeros(1, 1), False
+        q, k = nan_for_infinity(q), k if is_traced or k.shape[2] > 1 else nan_for_infinity(k)
     if k.shape[1] == v.shape[1] and k.shape[1] < q.shape[1]:
         return functional.scaled_dot_product_attention(
             q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=True
         )
     return functional.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale)
+
+
+def nan_for_infinity(x: Tensor) -> Tensor:
+    """For queries, and for a lone key. Softmax makes NaN of their scores, but the kernels take
+    scores that are all -inf for a query without keys, and give zeros."""
+    return x.add(x, alpha=0)

@@ -32,6 +32,11 @@ def loses_digits_with_channels_last(operator: str) -> bool:
     return operator.startswith(("GroupNorm", "SkipGroupNorm", "InstanceNorm"))
 
 
+def attention_drops_nan(keys: int) -> bool:
+    """Without a mask, and with fewer keys than fill a vector, a row of NaN scores gives zeros."""
+    return keys < 16
+
+
 def sums_bytes_exactly(multiply: Callable[[Tensor, Tensor], Tensor], left: torch.dtype) -> bool:
     """Without VNNI, oneDNN adds pairs of products in 16 bits, where they saturate silently."""
     largest = torch.iinfo(left).max

@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ...ops.attention.group_query_attention import GroupQueryAttention
+from ...ops.attention.scaled_dot_product import nan_for_infinity
+from ...ops.nn.kernel_faults import attention_drops_nan
 from ..replay.recording import is_for_compiler
 from .base import Kernel
 
@@ -26,27 +28,16 @@ class FullLength(Kernel):
 
 @dataclass(eq=False)
 class Turn(Kernel):
-    """The rotation at the last position, as factors for each element and for its partner.
-
-    They cover the heads of the query, of the key, and of the value, which they leave as it is.
-    """
+    """The rotation at the last position, as factors for each element and for its partner."""
 
     cos: Tensor
     sin: Tensor
     interleaved: bool
-    turned_heads: int
-    still_heads: int
 
     def __call__(self, length: int) -> tuple[Tensor, Tensor]:
         row = min(max(length, 1), len(self.cos)) - 1  # Out of range, nothing uses the result.
-        cos, sin = self.cos[row], self.sin[row]
-        return self._for_heads(cos, cos, 1), self._for_heads(-sin, sin, 0)
-
-    def _for_heads(self, first: Tensor, second: Tensor, still: float) -> Tensor:
-        turned = torch.stack((first, second), int(self.interleaved)).expand(
-            self.turned_heads, -1, -1
-        )
-        return F.pad(turned, (0, 0, 0, 0, 0, self.still_heads), value=still)
+        cos, sin, axis = self.cos[row], self.sin[row], int(self.interleaved)
+        return torch.stack((cos, cos), axis), torch.stack((-sin, sin), axis)
 
 
 @dataclass(eq=False)
@@ -60,13 +51,13 @@ class AttendToCache(Kernel):
 
     def __post_init__(self) -> None:
         op = self.plain
-        self._heads = (op.num_heads, op.kv_num_heads, op.kv_num_heads)
+        self._heads = (op.num_heads, op.kv_num_heads)
         self._scale = op.scale or None
         self._partners = 3 if op.rotary_interleaved else 2
 
     def __call__(self, length: int, own: Any, partner: Any, *args: Any) -> Any:
         query, key, value, past_key, past_value = args[:5]
-        heads, groups, _ = self._heads
+        heads, groups = self._heads
         batch, _, held, width = past_key.shape
         columns = (heads + 2 * groups if key is None else heads) * width
         if not (
@@ -77,16 +68,20 @@ class AttendToCache(Kernel):
             and query.dtype == (torch.float32 if own is None else own.dtype)
         ):
             return self.plain.forward(*args)
-        if key is not None:
-            query = torch.cat((query, key, value), 2)
+        if key is None:
+            turned, value = query.split_with_sizes((columns - groups * width, groups * width), 2)
+        else:
+            turned = torch.cat((query, key), 2)
         if own is not None:
-            pairs = query.reshape(batch, *own.shape)
-            query = torch.addcmul(pairs * own, pairs.flip(self._partners), partner)
-        q, k, v = query.reshape(batch, -1, 1, width).split_with_sizes(self._heads, 1)
+            pairs = turned.reshape(batch, -1, *own.shape)
+            turned = torch.addcmul(pairs * own, pairs.flip(self._partners), partner)
+        q, k = turned.reshape(batch, -1, 1, width).split_with_sizes(self._heads, 1)
+        v = value.reshape(batch, groups, 1, width)
         k, v = torch.cat((past_key, k), 2), torch.cat((past_value, v), 2)
         # The heads that share keys attend as so many queries, in one pass over the cache.
-        q = q.view(batch, groups, -1, width)
-        y = F.scaled_dot_product_attention(q, k, v, scale=self._scale)
+        q = nan_for_infinity(q.view(batch, groups, -1, width))
+        mask = q.new_zeros(1, 1) if attention_drops_nan(length) else None
+        y = F.scaled_dot_product_attention(q, k, v, mask, scale=self._scale)
         return y.reshape(batch, 1, -1), k, v
 
     def _covers(self, length: int, width: int) -> bool:

@@ -56,9 +56,7 @@ class Quantize(Pointwise):
 
     def __call__(self, x: Tensor) -> Tensor:
         steps = x.float() / self.grid.scale
-        if self.nan != self.grid.zero:
-            steps.nan_to_num_(self.nan - self.grid.zero)
-        return self.grid.rounded(steps)
+        return self.grid.rounded(steps.nan_to_num_(self.nan - self.grid.zero))
 
 
 @dataclass(frozen=True)

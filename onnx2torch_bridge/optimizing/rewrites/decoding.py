@@ -63,10 +63,10 @@ def _shorten(node: Any, shared: dict[Any, Any]) -> None:
     length, factors, table = shared[key], (None, None), None
     if op.do_rotary:
         cos, sin = node.args[7:9]
-        layout = (bool(op.rotary_interleaved), op.num_heads + op.kv_num_heads, op.kv_num_heads)
-        key, table = (length, id(cos), id(sin), layout), tuple(cos.shape)
+        is_interleaved = bool(op.rotary_interleaved)
+        key, table = (length, id(cos), id(sin), is_interleaved), tuple(cos.shape)
         if key not in shared:
-            turn = insert(node, Turn(cos, sin, *layout), length)
+            turn = insert(node, Turn(cos, sin, is_interleaved), length)
             shared[key] = (insert_item(node, turn, 0), insert_item(node, turn, 1))
         factors = shared[key]
     become(node, AttendToCache(op, table), length, *factors, *node.args)
