@@ -16,12 +16,9 @@ from .module.converted import ConvertedModule
 from .onnx_export.emitter import NeedsTracing
 from .onnx_export.files import save, to_proto, write_to_stream
 from .onnx_export.models import write_model
-from .onnx_export.tracing import DynamicAxes, trace_model
-from .reading.signature import Signature
-from .reading.value_types import TensorType
+from .onnx_export.naming import DynamicAxes, Naming
+from .onnx_export.splicing import write_mixed
 from .validation.export_check import check_export
-
-_OLDEST_TRACED_OPSET = 18
 
 Target = str | os.PathLike[str] | IO[bytes]
 
@@ -43,27 +40,22 @@ def export(  # type: ignore[misc]
 ) -> onnx.ModelProto | None:
     """Returns the module as an ONNX model for inference, or writes that to `path`.
 
-    A converted module writes itself, with its weights as they are now. Any other module, and a
-    converted one with edits beyond stock layers, is traced by torch.onnx.export, and needs `args`.
+    A converted module writes itself, with its weights as they are now. So does each converted
+    part of any other module. The code around and inside those is traced, and needs `args`.
 
     Args:
         path: A path, or a file that is open for writing bytes.
         args: Example inputs: a tensor, or a tuple of them.
         opset: By default the one that a converted model came with, and 11 at the least.
-        input_names, output_names: Names for a traced module's inputs and outputs.
-        dynamic_axes: Names for the sizes that may vary in a traced module's inputs, as in
-            {"x": {0: "batch"}}.
+        input_names, output_names: Names for the inputs and outputs, in their order.
+        dynamic_axes: Names for the sizes that may vary, as in {"x": {0: "batch"}}.
         check: Runs the result in onnxruntime, and raises if it does not match the module. The
             old file then stays.
     """
     if not (path is None or isinstance(path, str | os.PathLike) or hasattr(path, "write")):
         raise ExportError(f"Export writes to a path or an open file, not a {type(path).__name__}.")
     args = args if args is None or isinstance(args, tuple) else (args,)
-    naming = {
-        "input_names": input_names,
-        "output_names": output_names,
-        "dynamic_axes": dynamic_axes,
-    }
+    naming = Naming(input_names or (), output_names or (), dynamic_axes or {})
     written = _write(model, args, opset, naming)
     checker = partial(check_export, model, args) if check else None
     if isinstance(path, str | os.PathLike):
@@ -79,39 +71,17 @@ def export(  # type: ignore[misc]
 
 
 def _write(
-    model: nn.Module, args: tuple[Any, ...] | None, opset: int | None, naming: dict[str, Any]
+    model: nn.Module, args: tuple[Any, ...] | None, opset: int | None, naming: Naming
 ) -> ir.Model:
-    reason = f"a {type(model).__name__} is not a converted model"
+    reason = f"a {type(model).__name__} is not a whole converted model"
     if isinstance(model, ConvertedModule):
-        reason = "input_names, output_names and dynamic_axes apply to tracing"
         try:
-            if not any(naming.values()):
-                with converting():
-                    return write_model(model, opset)
+            with converting():
+                return write_model(model, opset, naming)
         except NeedsTracing as error:
             reason = str(error)
-        own = model.onnx_info.opsets.get("", 0)
-        opset = opset or (own if own >= _OLDEST_TRACED_OPSET else None)
-        naming = _interface_of(model.signature) | {k: v for k, v in naming.items() if v}
     if args is None:
         raise ExportError(
-            f"The module has to be traced, since {reason}. Pass example inputs as args=."
+            f"Some of the module has to be traced, since {reason}. Pass example inputs as args=."
         )
-    return trace_model(model, args, opset=opset, **naming)
-
-
-def _interface_of(signature: Signature) -> dict[str, Any]:
-    axes = {
-        name: {
-            axis: size or f"{name}_{axis}"
-            for axis, size in enumerate(kind.shape or ())
-            if not isinstance(size, int)
-        }
-        for name, kind in signature.inputs.items()
-        if isinstance(kind, TensorType)
-    }
-    return {
-        "input_names": list(signature.inputs),
-        "output_names": list(signature.output_names),
-        "dynamic_axes": axes,
-    }
+    return write_mixed(model, args, opset, naming)

@@ -185,7 +185,12 @@ def _sequential_class(name: str) -> type[nn.Sequential]:
     return type(name, (nn.Sequential,), {"__module__": __name__, "__reduce__": reduce, _OURS: name})
 
 
+def stands_for_block(module: nn.Module) -> bool:
+    """Whether its class is one that conversion made, and no subclass."""
+    return _OURS in vars(type(module))
+
+
 def is_transparent(module: nn.Module) -> bool:
     """Whether it is sure to do no more than call its steps, or its children in turn."""
-    cls = type(module)
-    return (cls is nn.Sequential or _OURS in vars(cls)) and not has_forward_hooks(module)
+    is_plain = type(module) is nn.Sequential or stands_for_block(module)
+    return is_plain and not has_forward_hooks(module)

@@ -23,6 +23,24 @@ def flat_graph(module: fx.GraphModule) -> fx.Graph:
     return graph
 
 
+def forward_graph(module: nn.Module, inputs: int, meta: dict[str, Any]) -> fx.Graph:
+    """As `flat_graph`, for any part of a converted module, and without the part's own hooks.
+
+    A layer is one call, with an empty target, and with `meta` from the node that calls it.
+    """
+    if isinstance(module, fx.GraphModule):
+        return flat_graph(module)
+    graph = fx.Graph()
+    args = tuple(graph.placeholder(f"input_{index}") for index in range(inputs))
+    if isinstance(module, Block):
+        graph.output(_inlined(graph, module, "", module.steps, args))
+    elif isinstance(module, nn.Sequential):
+        graph.output(_chained(graph, module, "", "link", *args))
+    else:
+        graph.output(_add(graph, Step("call_module", "layer", "", (), {}, meta), args, {}))
+    return graph
+
+
 def _inlined(graph: fx.Graph, owner: nn.Module, prefix: str, steps: Any, inputs: Any) -> Any:
     def run(step: Step, args: Any, kwargs: Any) -> Any:
         if step.target is operator.getitem and isinstance(args[0], tuple):
@@ -45,12 +63,15 @@ def _call(graph: fx.Graph, module: nn.Module, step: Step, args: Any, kwargs: Any
         return _inlined(graph, module, f"{step.target}.", module.steps, args)
     if len(args) != 1:
         return _add(graph, step, args, kwargs)
-    (value,) = args
-    for name, child in module._modules.items():
+    return _chained(graph, module, f"{step.target}.", step.name, *args)
+
+
+def _chained(graph: fx.Graph, chain: nn.Module, prefix: str, stem: str, value: Any) -> Any:
+    for name, child in chain._modules.items():
         assert child is not None
         meta = getattr(child, CHAIN_META, {})
-        link = step._replace(name=f"{step.name}_{len(graph.nodes)}", meta=meta)
-        value = _call(graph, child, link._replace(target=f"{step.target}.{name}"), (value,), {})
+        link = Step("call_module", f"{stem}_{len(graph.nodes)}", prefix + name, (), {}, meta)
+        value = _call(graph, child, link, (value,), {})
     return value
 
 

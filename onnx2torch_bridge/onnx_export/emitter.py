@@ -1,6 +1,8 @@
 """Appends ONNX nodes, at the newest opset, to a graph under construction."""
 
-from typing import Any
+import copy
+from collections.abc import Callable
+from typing import Any, Self
 
 import onnx_ir as ir
 import torch
@@ -21,16 +23,23 @@ class NeedsTracing(ExportError):
 class Tensors:
     """One constant for each of a module's tensors, named by its path."""
 
-    def __init__(self, root: ConvertedModule) -> None:
-        self.following = root._following
+    def __init__(self, root: nn.Module) -> None:
+        self.following: Callable[[int], int] = int
         """What an element type has become, if the module was cast."""
-        is_uniform = root._following(dtypes.FLOAT) == root._cast_to
-        self.cast_to = root._cast_to if is_uniform else 0
+        self.cast_to = 0
         """The type of all floats, if a cast has given them one."""
         self._state = set(map(id, root.state_dict(keep_vars=True).values()))
         named = (*root.named_buffers(), *root.named_parameters())
         self._names = {id(tensor): name for name, tensor in named}
         self._constants: dict[int, Constant] = {}
+
+    def within(self, model: ConvertedModule | None) -> Self:
+        """The same constants, for the nodes of one converted model."""
+        other = copy.copy(self)
+        if model is not None:
+            is_uniform = model._following(dtypes.FLOAT) == model._cast_to
+            other.following, other.cast_to = model._following, model._cast_to if is_uniform else 0
+        return other
 
     def constant(self, data: Any, element_type: int | None = None) -> Constant:
         if id(data) not in self._constants:

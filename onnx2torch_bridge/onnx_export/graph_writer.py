@@ -11,6 +11,7 @@ from torch import fx, nn
 from ..errors import ExportError
 from ..ir_tools.cleanup import RESULT
 from ..ir_tools.editing import Constant, Rewrite, is_op, set_input
+from ..module.hooks import has_forward_hooks
 from ..module.inlining import flat_graph
 from ..module.origin import ELEMENT_TYPE, ORIGIN, Origin
 from ..ops import dtypes
@@ -31,36 +32,43 @@ _INPUT_RANKS: dict[tuple[object, int], int] = {
 }
 
 
-def raise_graph(module: fx.GraphModule, tensors: Tensors, inputs: Sequence[ir.Value]) -> ir.Graph:
-    raiser = _Raiser(module, tensors)
-    raiser.out.graph.inputs.extend(inputs)
-    return raiser.run(inputs)
-
-
-class _Raiser:
-    def __init__(self, module: fx.GraphModule, tensors: Tensors) -> None:
+class GraphWriter:
+    def __init__(self, module: nn.Module, tensors: Tensors) -> None:
         self.module = module
         self.out = Emitter(tensors)
         self.made: dict[fx.Node, Any] = {}
         """An ir.Value, a Number, or a tuple of values for a node with several outputs."""
 
-    def run(self, arguments: Sequence[Any], host_results: int = 0) -> ir.Graph:
-        out, graph = self.out, flat_graph(self.module)
+    def run(self, graph: fx.Graph, arguments: Sequence[Any], host_results: int = 0) -> ir.Graph:
         self.made.update(zip(graph.find_nodes(op="placeholder"), arguments, strict=True))
         for node in graph.nodes:
             if node.op not in ("placeholder", "output"):
-                out.origin = node.meta.get(ORIGIN)
-                out.name = out.origin.name if out.origin else node.name
-                self.made[node] = self._write(node)
-        out.origin, out.name = None, ""
-        results = self._looked_up(graph.output_node().args[0])
+                self.write(node)
+        self.write_results(graph.output_node(), host_results)
+        return self.out.graph
+
+    def write(self, node: fx.Node) -> None:
+        out = self.out
+        out.origin = node.meta.get(ORIGIN)
+        out.name = out.origin.name if out.origin else node.name
+        try:
+            self.made[node] = self._write(node)
+        finally:
+            out.origin, out.name = None, ""
+
+    def write_results(self, output: fx.Node, host_results: int = 0) -> None:
+        results = self._looked_up(output.args[0])
         for index, result in enumerate(results if isinstance(results, tuple | list) else [results]):
             if not isinstance(result, ir.Value):
                 if index >= host_results:
                     raise NeedsTracing(f"the graph returns a {type(result).__name__}")
-                result = as_tensor(out, result, dtypes.BOOL)
-            out.graph.outputs.append(out.add_node(RESULT, [result], {}, domain=BRIDGE).outputs[0])
-        return out.graph
+                result = as_tensor(self.out, result, dtypes.BOOL)
+            self.add_output(result)
+
+    def add_output(self, value: ir.Value) -> ir.Value:
+        pinned = self.out.add_node(RESULT, [value], {}, domain=BRIDGE).outputs[0]
+        self.out.graph.outputs.append(pinned)
+        return pinned
 
     def _looked_up(self, argument: Any) -> Any:
         return fx.map_arg(argument, self.made.__getitem__)
@@ -97,6 +105,8 @@ class _Raiser:
 
     def _write_module(self, node: fx.Node, module: nn.Module, args: Any) -> Sequence[ir.Value]:
         out, origin = self.out, self.out.origin
+        if any(has_forward_hooks(each) for each in module.modules() if each is not self.module):
+            raise NeedsTracing(f"{node.target!r} has a hook, which may change its result")
         if origin and origin.custom_class == type(module).__qualname__:
             return self._write_custom(module, origin, args)
         # Only a class that was registered itself is known to compute its operator.
@@ -190,7 +200,7 @@ class _Raiser:
         return with_rank(self.out, given, kind, wanted)
 
     def _subgraph(self, owner: nn.Module, branch: fx.GraphModule, captured: Any) -> ir.Graph:
-        inner = _Raiser(branch, self.out.tensors)
+        inner = GraphWriter(branch, self.out.tensors)
         placeholders = branch.graph.find_nodes(op="placeholder")
         arguments: list[Any] = []
         for placeholder in placeholders[: len(placeholders) - len(captured)]:
@@ -200,7 +210,7 @@ class _Raiser:
                 value.type, value.shape = ir.TensorType(ir.DataType(kind)), ir.Shape(())
             arguments.append(Number(value, kind) if kind else value)
         is_loop = getattr(owner, "onnx_op", None) == ("", "Loop")
-        graph = inner.run([*arguments, *captured], host_results=int(is_loop))
+        graph = inner.run(flat_graph(branch), [*arguments, *captured], host_results=int(is_loop))
         hints = list(getattr(owner, "body_shapes", ()))
         if is_loop and hints and hints[0]:  # The body takes its condition as a scalar.
             end, hints[0] = graph.outputs[0].producer(), ()

@@ -2,10 +2,10 @@
 
 import json
 from collections import Counter
+from collections.abc import Callable
 
 import onnx
 import onnx_ir as ir
-from torch import nn
 
 from ..errors import ExportError
 from ..ir_tools.cleanup import is_result, remove_unused_nodes
@@ -13,6 +13,7 @@ from ..ir_tools.editing import Constant, Rewrite, Role, graphs, label, remove, s
 from ..ir_tools.schemas import NEWEST_OPSETS, newest_usable_opset
 from ..module.converted import ConvertedModule
 from ..module.hooks import has_forward_hooks
+from ..module.inlining import flat_graph
 from ..module.origin import INPUT, ModelInfo
 from ..ops.base import BRIDGE
 from ..opsets.downgrade import Inexpressible, downgrade_opsets
@@ -25,7 +26,8 @@ from ..reading.value_types import TensorType, ir_value
 from .casts import cast_around_float32_operators
 from .checking import check_model
 from .emitter import NeedsTracing, Tensors
-from .graph_writer import raise_graph
+from .graph_writer import GraphWriter
+from .naming import Naming
 from .operators import DEFAULT, absorb_conv_step
 from .tensors import as_initializer
 
@@ -33,60 +35,92 @@ OLDEST_OPSET = 11
 _FIRST_IR_WITHOUT_WEIGHTS_AS_INPUTS = 4
 
 
-def write_model(module: ConvertedModule, opset: int | None) -> ir.Model:
+def write_model(module: ConvertedModule, opset: int | None, naming: Naming) -> ir.Model:
     """The model's weights are views of the module's, until it is serialised."""
-    own = max(module.onnx_info.opsets.get("", 0), OLDEST_OPSET)
+    info = module.onnx_info
+    if has_forward_hooks(module):
+        raise NeedsTracing("it has a hook, which may change its result")
+
+    def write(opset: int) -> ir.Model:
+        tensors = Tensors(module).within(module)
+        writer, inputs = GraphWriter(module, tensors), declared_inputs(module)
+        writer.out.graph.inputs.extend(inputs)
+        graph = writer.run(flat_graph(module), inputs)
+        settle(graph, tensors, {**info.opsets, "": opset})
+        fold_transposes(graph)
+        return assemble(graph, module.signature, naming, info, opset)
+
+    return at_opset(write, own_opset(info) if opset is None else opset)
+
+
+def own_opset(info: ModelInfo) -> int:
+    return max(info.opsets.get("", 0), OLDEST_OPSET)
+
+
+def check_opset(opset: int) -> None:
     newest = newest_usable_opset()
-    target = own if opset is None else opset
-    if not OLDEST_OPSET <= target <= newest:
-        raise ExportError(f"opset is {target}, but must be from {OLDEST_OPSET} to {newest}.")
-    _refuse_hooks(module)
+    if not OLDEST_OPSET <= opset <= newest:
+        raise ExportError(f"opset is {opset}, but must be from {OLDEST_OPSET} to {newest}.")
+
+
+def at_opset(write: Callable[[int], ir.Model], opset: int, *, or_later: bool = False) -> ir.Model:
+    check_opset(opset)
     try:
-        return check_model(_write_at(module, target))
+        return check_model(write(opset))
     except Inexpressible as error:
-        reason = f"Opset {target} cannot express {error}."
-    for candidate in range(OLDEST_OPSET, newest + 1):
+        reason = f"Opset {opset} cannot express {error}."
+    for candidate in range(opset + 1 if or_later else OLDEST_OPSET, newest_usable_opset() + 1):
         try:
-            _write_at(module, candidate)
+            model = write(candidate)
         except Inexpressible:
             continue
+        if or_later:
+            return check_model(model)
         raise ExportError(f"{reason} The lowest that can is {candidate}: pass opset={candidate}.")
     raise ExportError(f"{reason} Nor can any other.")
 
 
-def _refuse_hooks(module: nn.Module) -> None:
-    for name, each in module.named_modules():
-        if has_forward_hooks(each):
-            raise NeedsTracing(f"{name or 'the module'!r} has a hook, which may change its result")
-
-
-def _write_at(module: ConvertedModule, opset: int) -> ir.Model:
-    info, signature = module.onnx_info, module.signature
-    inputs = []
+def declared_inputs(module: ConvertedModule) -> list[ir.Value]:
+    signature, inputs = module.signature, []
     for placeholder in module.graph.find_nodes(op="placeholder"):
         if INPUT not in placeholder.meta:
             raise NeedsTracing(f"the input {placeholder.name!r} was added by hand")
         name = placeholder.meta[INPUT][0]
         inputs.append(ir_value(name, (signature.inputs | signature.optional_inputs)[name]))
-    tensors = Tensors(module)
-    graph = raise_graph(module, tensors, inputs)
+    return inputs
+
+
+def settle(graph: ir.Graph, tensors: Tensors, opsets: dict[str, int]) -> None:
+    """Leaves only ONNX's operators in a graph that was just written, and infers their types."""
     unfuse(graph)
     _dissolve_steps(graph)
     remove_unused_nodes(graph)
-    _fold_transposes(graph)
     infer_types(graph)
-    opsets = {**info.opsets, "": opset}
-    for node in walk(graph):
-        opsets.setdefault(node.domain, NEWEST_OPSETS.get(node.domain, 1))
     if tensors.cast_to:
-        cast_around_float32_operators(graph, opsets, tensors.cast_to)
+        cast_around_float32_operators(graph, _with_all_domains(graph, opsets), tensors.cast_to)
+
+
+def assemble(
+    graph: ir.Graph, signature: Signature, naming: Naming, info: ModelInfo, opset: int
+) -> ir.Model:
+    """Takes a graph whose types are inferred. Raises Inexpressible."""
+    opsets = _with_all_domains(graph, {**info.opsets, "": opset})
     _declare_outputs(graph, signature)
     decompose(graph, opset)
     downgrade_opsets(graph, opsets)
     remove_unused_nodes(graph)
+    naming.apply(graph)
     _unpin_outputs(graph)
     _name_and_store(graph)
     return _model(graph, info, opsets)
+
+
+def _with_all_domains(graph: ir.Graph, opsets: dict[str, int]) -> dict[str, int]:
+    return opsets | {
+        node.domain: NEWEST_OPSETS.get(node.domain, 1)
+        for node in walk(graph)
+        if node.domain not in opsets
+    }
 
 
 def _dissolve_steps(graph: ir.Graph) -> None:
@@ -98,7 +132,7 @@ def _dissolve_steps(graph: ir.Graph) -> None:
             Rewrite(node).replace(result)
 
 
-def _fold_transposes(graph: ir.Graph) -> None:
+def fold_transposes(graph: ir.Graph) -> None:
     """Stores a Linear's weight as MatMul takes it, if nothing needs it the other way round."""
     for node in walk(graph):
         weight = node.inputs[0] if node.op_type == "Transpose" and not node.domain else None
@@ -108,9 +142,6 @@ def _fold_transposes(graph: ir.Graph) -> None:
                 columns = weight.moved(("detach",), ("t",))
                 for user in users:
                     user.outputs[0].replace_all_uses_with(columns)
-                    user.replace_input_with(0, columns)
-                    user.attributes.clear()
-                    user.op_type = "Identity"
     remove_unused_nodes(graph)
 
 

@@ -98,6 +98,8 @@ def write_bridge_step(out: Emitter, step: Any, args: Sequence[Any]) -> ir.Value:
             return out.add("DequantizeLinear", *inputs, domain=step.domain, **attributes)
         case (_, "FakeQuantize"):
             return _quantize_and_back(out, step, args)
+        case (_, "Default") if args[1] is None:
+            return x  # type: ignore[no-any-return]
         case (_, "Default"):
             args[1].meta[DEFAULT] = x
             return args[1]  # type: ignore[no-any-return]

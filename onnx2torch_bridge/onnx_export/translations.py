@@ -12,6 +12,7 @@ import torch
 from onnxscript import opset18
 
 op: Any = opset18
+_FLOAT = ir.DataType.FLOAT
 _HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
@@ -32,6 +33,12 @@ def translations() -> dict[Any, Callable[..., Any]]:
     }
     if hasattr(torch.ops.torchvision, "roi_pool"):  # Only once torchvision is imported.
         table[torch.ops.torchvision.roi_pool.default] = _roi_pool
+    quantized = torch.ops.quantized_decomposed
+    if hasattr(quantized, "quantize_per_tensor"):  # Only once torchao is imported.
+        for overload in ("default", "tensor", "tensor2"):
+            table[getattr(quantized.quantize_per_tensor, overload)] = _quantize
+            table[getattr(quantized.dequantize_per_tensor, overload)] = _dequantize
+        table[quantized.quantize_per_channel.default] = _quantize_per_channel
     return table
 
 
@@ -154,3 +161,53 @@ def _roi_pool(input: Any, rois: Any, spatial_scale: float, height: int, width: i
     wide = [op.Cast(each, to=ir.DataType.FLOAT) if is_half else each for each in (input, rois)]
     pooled = op.MaxRoiPool(*wide, pooled_shape=[height, width], spatial_scale=spatial_scale)
     return [op.Cast(pooled, to=input.dtype) if is_half else pooled]
+
+
+def _scalar(given: Any, dtype: Any) -> Any:
+    if not isinstance(given, ir.Value):
+        return _number(given, dtype)
+    return op.Squeeze(_cast(given, dtype))
+
+
+def _quantize_within(
+    input: Any, scale: Any, zero_point: Any, limits: tuple[Any, Any], dtype: int, **axis: int
+) -> Any:
+    """QuantizeLinear knows only its type's limits. Narrower ones go in front of it, since runtimes
+    look for a DequantizeLinear right after it."""
+    kind, x = ir.DataType(dtype), _cast(input, _FLOAT)
+    if limits != (kind.min, kind.max):
+        steps, offsets = scale, op.Cast(zero_point, to=_FLOAT)
+        if axis:
+            shape = op.Constant(value_ints=[-1] + [1] * (~axis["axis"] % len(input.shape)))
+            steps, offsets = op.Reshape(steps, shape), op.Reshape(offsets, shape)
+        low, high = (op.Mul(op.Sub(_scalar(each, _FLOAT), offsets), steps) for each in limits)
+        x = op.Min(op.Max(x, low), high) if axis else op.Clip(x, low, high)
+    return op.QuantizeLinear(x, scale, zero_point, **axis)
+
+
+def _quantize(
+    input: Any, scale: Any, zero_point: Any, quant_min: Any, quant_max: Any, dtype: int
+) -> Any:
+    """torch's ignores the limits, and takes a zero point only as a Python number."""
+    scale, zero_point = _scalar(scale, _FLOAT), _scalar(zero_point, dtype)
+    return _quantize_within(input, scale, zero_point, (quant_min, quant_max), dtype)
+
+
+def _quantize_per_channel(
+    input: Any, scales: Any, zero_points: Any, axis: int, quant_min: int, quant_max: int, dtype: int
+) -> Any:
+    scales, zero_points = _cast(scales, _FLOAT), _cast(zero_points, dtype)
+    return _quantize_within(input, scales, zero_points, (quant_min, quant_max), dtype, axis=axis)
+
+
+def _dequantize(
+    input: Any,
+    scale: Any,
+    zero_point: Any,
+    quant_min: Any,
+    quant_max: Any,
+    dtype: int,
+    out_dtype: int | None = -1,
+) -> Any:
+    values = op.DequantizeLinear(input, _scalar(scale, _FLOAT), _scalar(zero_point, dtype))
+    return values if out_dtype in (None, -1) else op.Cast(values, to=out_dtype)
