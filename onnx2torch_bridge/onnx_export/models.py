@@ -90,12 +90,14 @@ def declared_inputs(module: ConvertedModule) -> list[ir.Value]:
     return inputs
 
 
-def settle(graph: ir.Graph, tensors: Tensors, opsets: dict[str, int]) -> None:
+def settle(
+    graph: ir.Graph, tensors: Tensors, opsets: dict[str, int], *, follow_sizes: bool = False
+) -> None:
     """Leaves only ONNX's operators in a graph that was just written, and infers their types."""
     unfuse(graph)
     _dissolve_steps(graph)
     remove_unused_nodes(graph)
-    infer_types(graph)
+    infer_types(graph, follow_sizes=follow_sizes)
     if tensors.cast_to:
         cast_around_float32_operators(graph, _with_all_domains(graph, opsets), tensors.cast_to)
 

@@ -92,6 +92,10 @@ class Recording:
     def calls(self) -> list[Call]:
         return [call for _, call in self.events if call]
 
+    @property
+    def received(self) -> list[Received]:
+        return [each for call in self.calls for each in call.received]
+
     def run(self, module: nn.Module, args: tuple[Any, ...]) -> Any:
         with self.parts.handled_by(self.record):
             return module(*args)
@@ -128,7 +132,8 @@ class _Recorder(fx.Interpreter):
         self.writer.made.update(zip(placeholders, self._inputs(), strict=True))
         result = self.run(*self.args)
         opsets = self.part.model.onnx_info.opsets if self.part.model else {}
-        settle(call.graph, self.writer.out.tensors, {**opsets, "": self.recording.opset})
+        opsets = {**opsets, "": self.recording.opset}
+        settle(call.graph, self.writer.out.tensors, opsets, follow_sizes=True)
         for each in call.received:
             each.sizes = _inferred_sizes(each)
         if call.result and isinstance(module, ConvertedModule):

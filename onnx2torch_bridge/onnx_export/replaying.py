@@ -22,6 +22,7 @@ class Replay(nn.Module):
 
     def __init__(self, module: nn.Module, recording: Recording, whole: Call | None) -> None:
         super().__init__()
+        self.training = False
         self.module = module
         self.player = _Player(recording, whole)
 
@@ -37,8 +38,7 @@ class _Player:
 
     def play(self, module: nn.Module, args: tuple[Any, ...], received: list[Tensor]) -> Any:
         calls = self.recording.calls
-        slots = (each for call in calls for each in call.received)
-        self.received = dict(zip(slots, received, strict=True))
+        self.received = dict(zip(self.recording.received, received, strict=True))
         self.sent: dict[Sent, Tensor] = {}
         self.events = iter(self.recording.events)
         with self.recording.parts.handled_by(self._on_call):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..errors import ExportError
 from ..ir_tools.cleanup import pin_outputs, remove_identities, remove_unused_nodes
-from ..ir_tools.editing import Rewrite, attribute, literal, remove, walk
+from ..ir_tools.editing import Rewrite, attribute, remove, walk
 from ..module.converted import ConvertedModule
 from ..module.hooks import has_forward_hooks
 from ..module.origin import ModelInfo
@@ -25,12 +25,12 @@ from .naming import Naming
 from .parts import Parts
 from .recording import Call, Received, Recording, Sent
 from .replaying import Replay
-from .tracing import copies, free_sizes, quietly, running, trace, trace_model
+from .size_checks import add_size_check, is_proven, refuse_branches_on_emptiness
+from .tracing import LONGEST, copies, free_sizes, quietly, running, size_limits, trace, trace_model
 
 _DEFAULT_OPSET = 20
 _OLDEST_TRACED, _NEWEST_TRACED = 18, 23
 _OLDEST_IR = 8
-_LONGEST = torch.iinfo(torch.int64).max
 
 
 def write_mixed(
@@ -54,8 +54,20 @@ def write_mixed(
             inputs = naming.of_arguments(module, args)
             recording.run(module, copies(args))
     replay = Replay(module, recording, whole)
-    graph = _trace_user_code(replay, args, inputs, naming, recording)
-    signature = _join(graph, recording.calls, replay.player.constant)
+    graph, limits = _trace_user_code(replay, args, inputs, naming, recording)
+    calls, received = recording.calls, recording.received
+    arrivals = dict(zip(received, graph.inputs[len(graph.inputs) - len(received) :], strict=True))
+    checks = [
+        add_size_check(call, each, arrivals[each], limits)
+        for call in calls
+        for each in call.received
+        if each not in replay.player.constant
+    ]
+    refuse_branches_on_emptiness(replay, args, arrivals, calls)
+    signature = _join(graph, calls, arrivals)
+    for check in checks:
+        if check is not None and is_proven(check):
+            _bypass(check)
     if whole is not None:
         assert isinstance(module, ConvertedModule)
         signature = module.signature
@@ -103,9 +115,9 @@ def _trace_user_code(
     inputs: dict[str, Tensor],
     naming: Naming,
     recording: Recording,
-) -> ir.Graph:
+) -> tuple[ir.Graph, dict[Dim, tuple[int, int]]]:
     """At the newest opset, and with the constants that the parts' graphs use."""
-    received = [each for call in recording.calls for each in call.received]
+    received = recording.received
     shapes = free_sizes(inputs, naming)
     for each in received:
         free = [axis for axis, size in enumerate(each.sizes) if not isinstance(size, int)]
@@ -127,7 +139,7 @@ def _trace_user_code(
     with quietly():
         program.optimize()
     _raise_to_newest(program.model, weights, recording.tensors)
-    return graph
+    return graph, size_limits(program)
 
 
 def _raise_to_newest(model: ir.Model, weights: dict[ir.Value, Tensor], tensors: Tensors) -> None:
@@ -147,17 +159,16 @@ def _raise_to_newest(model: ir.Model, weights: dict[ir.Value, Tensor], tensors: 
     remove_identities(graph)
     for node in walk(graph):
         if node.op_type == "Shape" and node.attributes:  # Only opset 15 has these.
-            start, end = attribute(node, "start", 0), attribute(node, "end", _LONGEST)
+            start, end = attribute(node, "start", 0), attribute(node, "end", LONGEST)
             out = Rewrite(node)
             out.replace(out.add("Slice", out.add("Shape", node.inputs[0]), [start], [end]))
 
 
-def _join(graph: ir.Graph, calls: list[Call], constant: set[Received]) -> Signature:
+def _join(graph: ir.Graph, calls: list[Call], arrivals: dict[Received, ir.Value]) -> Signature:
     """Moves the parts' nodes into the traced graph, and gives the signature of what is left."""
     sent = [each for call in calls for each in call.sent]
-    received = [each for call in calls for each in call.received]
+    received = list(arrivals)
     input_count, output_count = len(graph.inputs) - len(received), len(graph.outputs) - len(sent)
-    arrivals = dict(zip(received, graph.inputs[input_count:], strict=True))
     departures = dict(zip(sent, graph.outputs[output_count:], strict=True))
     inputs, outputs = list(graph.inputs[:input_count]), list(graph.outputs[:output_count])
     symbols = _declared_symbols(calls, inputs, departures, arrivals)
@@ -165,7 +176,7 @@ def _join(graph: ir.Graph, calls: list[Call], constant: set[Received]) -> Signat
         value.name = f"output_{index}"
         if (shape := dims(value.shape)) is not None:
             value.shape = ir.Shape([symbols.get(size, size) for size in shape])
-    ends = {each.value for each in (*sent, *received)}
+    ends = {each.value for each in sent} | {each.value for each in received}
     for call in calls:
         inputs += [value for value in call.graph.inputs if value not in ends]
         outputs += [value for value in call.graph.outputs if value not in ends]
@@ -174,12 +185,6 @@ def _join(graph: ir.Graph, calls: list[Call], constant: set[Received]) -> Signat
     graph.outputs.clear()
     graph.inputs.extend(inputs)
     graph.outputs.extend(outputs)
-    checks = [
-        _size_check(call, each, arrivals[each])
-        for call in calls
-        for each in call.received
-        if each not in constant and arrivals[each].uses()
-    ]
     for each, value in departures.items():
         each.value.replace_all_uses_with(value)
     for slot, value in arrivals.items():
@@ -190,10 +195,7 @@ def _join(graph: ir.Graph, calls: list[Call], constant: set[Received]) -> Signat
     remove_unused_nodes(graph)
     fold_transposes(graph)
     signature = declared_signature(graph)
-    infer_types(graph)
-    for check in checks:
-        if check is not None and check.graph is not None and _is_proven(check):
-            _bypass(check)
+    infer_types(graph, follow_sizes=True)
     return signature
 
 
@@ -235,7 +237,7 @@ def _declared_symbols(
     known = {size for value in inputs for size in dims(value.shape) or ()}
     symbols: dict[Dim, Dim] = {}
     for call in calls:
-        given = {
+        given: dict[tuple[Dim, int], Dim] = {
             (symbol, real): symbols.get(size, size)
             for each in call.sent
             for symbol, real, size in zip(
@@ -249,39 +251,3 @@ def _declared_symbols(
                 if isinstance(size, str) and size not in known:
                     symbols[size] = real if symbol == real else given.get((symbol, real), size)
     return symbols
-
-
-def _size_check(call: Call, received: Received, arrival: ir.Value) -> ir.Node | None:
-    """The traced code may hold only for the example's size, where that size is not known to be
-    fixed. A Reshape then makes the file fail for any other."""
-    shape = [0] * len(received.sizes)
-    for axis, size in enumerate(dims(arrival.shape) or ()):
-        inferred = received.sizes[axis]
-        if not isinstance(size, int) or isinstance(inferred, int):
-            continue
-        declared = received.declared[axis] if received.declared else size
-        is_free_input = inferred is not None and not any(
-            inferred in (dims(each.value.shape) or ()) for each in call.sent
-        )
-        if is_free_input or not size or (call.reads_data and not isinstance(declared, int)):
-            raise ExportError(
-                f"Axis {axis} of {received.label} can vary, but the traced code works only for the "
-                f"size {size} that it has in the example. Avoid `int` on that size, and "
-                "Python loops over it."
-            )
-        shape[axis] = size
-    if not any(shape):
-        return None
-    end = received.value.producer()
-    assert end is not None
-    checked = Rewrite(end).add("Reshape", end.inputs[0], shape)
-    end.replace_input_with(0, checked)
-    return checked.producer()
-
-
-def _is_proven(check: ir.Node) -> bool:
-    value, wanted = check.inputs
-    assert value is not None
-    inferred = dims(value.shape)
-    sizes = zip(literal(wanted), inferred or (), strict=False)
-    return inferred is not None and all(size in (0, found) for size, found in sizes)

@@ -15,8 +15,11 @@ from torch.utils import _pytree as pytree
 
 from ..errors import ExportError, brief
 from ..module.hooks import has_forward_hooks
+from ..reading.value_types import Dim, dims
 from .checking import check_model
 from .naming import Naming
+
+LONGEST = torch.iinfo(torch.int64).max
 
 
 @contextmanager
@@ -145,7 +148,26 @@ def trace(
             raise cause from None
         raise ExportError(f"torch.onnx.export failed: {brief(cause)}") from error
     assert program is not None
+    _write_fixed_sizes(program)
     return program
+
+
+def size_limits(program: torch.onnx.ONNXProgram) -> dict[Dim, tuple[int, int]]:
+    """By its symbol, the least and the greatest value of a size for which the trace holds."""
+    assert program.exported_program is not None
+    return {
+        str(symbol): (int(max(each.lower, 0)), int(min(each.upper, LONGEST)))
+        for symbol, each in program.exported_program.range_constraints.items()
+    }
+
+
+def _write_fixed_sizes(program: torch.onnx.ONNXProgram) -> None:
+    """torch keeps the symbol of a size that the code has fixed, as by `int(x.shape[0])`."""
+    fixed = {symbol: low for symbol, (low, high) in size_limits(program).items() if low == high}
+    graph = program.model.graph
+    for value in (*graph.inputs, *(each for node in graph.all_nodes() for each in node.outputs)):
+        if fixed.keys() & (shape := dims(value.shape) or ()):
+            value.shape = ir.Shape([fixed.get(size, size) for size in shape])
 
 
 def _check_opset(model: ir.Model, wanted: int | None) -> None:

@@ -39,6 +39,7 @@ def translations() -> dict[Any, Callable[..., Any]]:
             table[getattr(quantized.quantize_per_tensor, overload)] = _quantize
             table[getattr(quantized.dequantize_per_tensor, overload)] = _dequantize
         table[quantized.quantize_per_channel.default] = _quantize_per_channel
+        table[quantized.choose_qparams.tensor] = _choose_qparams
     return table
 
 
@@ -211,3 +212,16 @@ def _dequantize(
 ) -> Any:
     values = op.DequantizeLinear(input, _scalar(scale, _FLOAT), _scalar(zero_point, dtype))
     return values if out_dtype in (None, -1) else op.Cast(values, to=out_dtype)
+
+
+def _choose_qparams(input: Any, quant_min: int, quant_max: int, eps: float, dtype: int) -> Any:
+    """The scale and zero point that cover a tensor's values, and zero."""
+    x, zero = _cast(input, _FLOAT), _number(0.0, _FLOAT)
+    low = op.Min(op.ReduceMin(x, keepdims=False), zero)
+    high = op.Max(op.ReduceMax(x, keepdims=False), zero)
+    least, most = _number(quant_min, _FLOAT), _number(quant_max, _FLOAT)
+    scale = op.Max(op.Div(op.Sub(high, low), op.Sub(most, least)), _number(eps, _FLOAT))
+    zero_point = op.Clip(op.Sub(least, op.Round(op.Div(low, scale))), least, most)
+    one = op.Constant(value_ints=[1])
+    scale, zero_point = op.Reshape(scale, one), op.Reshape(zero_point, one)
+    return op.Cast(scale, to=ir.DataType.DOUBLE), op.Cast(zero_point, to=ir.DataType.INT64)

@@ -27,7 +27,8 @@ _MAIN = "main"
 _ELEMENT_TYPES = frozenset(ir.DataType) - {ir.DataType.UNDEFINED}
 
 
-def infer_types(graph: ir.Graph) -> None:
+def infer_types(graph: ir.Graph, *, follow_sizes: bool = False) -> None:
+    """With `follow_sizes`, also through the arithmetic between a Shape and a Reshape."""
     skeleton = _Skeleton(graph)
     for each in graphs(graph)[1:]:
         for value in each.inputs:
@@ -39,7 +40,7 @@ def infer_types(graph: ir.Graph) -> None:
         for value in () if optional_input(node) else node.outputs:
             value.shape = None
     try:
-        inferred = onnx.shape_inference.infer_shapes(skeleton.model)
+        inferred = onnx.shape_inference.infer_shapes(skeleton.model, data_prop=follow_sizes)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
         return  # Every later step also works with nothing known.
     symbols = {size for value in graph.inputs for size in dims(value.shape) or ()}

@@ -180,6 +180,19 @@ def test_a_count_that_depends_on_data_is_not_built_in():
         bridge.export(net, args=torch.tensor(floats(1, 9, 3)))
 
 
+def mean_box_if_more_than(count):
+    def mean_box(self, x):
+        boxes = self.detector(x)
+        return boxes.mean(0) if boxes.shape[0] > count else torch.zeros(4)
+
+    return Around(mean_box, detector=detector())
+
+
+def test_a_branch_for_an_empty_result_is_refused():
+    with pytest.raises(ExportError, match="another branch when a result of 'detector' is empty"):
+        bridge.export(mean_box_if_more_than(0), args=torch.tensor(floats(1, 9, 3)))
+
+
 def test_fixed_sizes_stay_numbers_for_the_code_that_follows():
     net = Around(lambda self, x: torch.stack(list(self.model(x).squeeze())), model=classifier())
     exported = bridge.export(net, args=torch.ones(1, 4), opset=13, check=True)
@@ -223,11 +236,13 @@ def overwrite_input(model):
 @pytest.mark.parametrize("edit", [replace_block, wrap_block, hook_everything, overwrite_input])
 def test_other_code_inside_a_converted_model(edit):
     model = bridge.convert(network_file())
-    before = str(model.signature)
     edit(model)
     exported = bridge.export(model, args=torch.randn(1, 3, 4, 4))
     assert exported.opset_import[0].version == 13
-    assert str(bridge.inspect(exported).signature) == before
+    assert (
+        str(bridge.inspect(exported).signature)
+        == "(x: float32[batch, 3, height, 4]) -> (y: float32[batch, 5])"
+    )
     assert "/layers/layers.1/Erf" in {node.name for node in exported.graph.node}
     assert_runs_alike(exported, model, (3, 3, 7, 4), (1, 3, 1, 4))
 
@@ -241,7 +256,7 @@ def test_a_free_size_that_inserted_code_fixes_is_refused():
 
 def test_a_size_that_may_be_free_is_checked_when_the_file_runs():
     model = bridge.convert(network_file())
-    model.layers[0] = Around(lambda self, x: x.sin())
+    model.stem = Around(lambda self, x: x.repeat(1, 2, 1, 1)[:, :4])
     model.layers[1] = Around(lambda self, x: x / int(x.shape[0]))
     exported = bridge.export(model, args=torch.randn(2, 3, 4, 4))
     assert_runs_alike(exported, model, (2, 3, 5, 4))

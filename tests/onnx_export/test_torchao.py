@@ -15,7 +15,7 @@ from tests.helpers import assert_same, floats, run_onnxruntime
 def network():
     torch.manual_seed(0)
     convolution = (nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU())
-    return nn.Sequential(*convolution, nn.Flatten(), nn.Dropout(), nn.Linear(16, 5))
+    return nn.Sequential(*convolution, nn.Flatten(), nn.Linear(16, 5), nn.Dropout())
 
 
 def captured(module):
