@@ -77,7 +77,7 @@ for _ in range(10):
     optimizer.step()
 report("adapted", adapted.eval())
 
-# peft put the adapters into `model`. They stay beside the 4-bit weights, as merging would round them.
+# peft put the adapters into `model`. They are not merged, which would round them.
 example = tuple(first_inputs(encoded("An example")).values())
 bridge.export(model, "smollm2-lora.onnx", args=example, check=True)
 report("exported", bridge.convert("smollm2-lora.onnx"))

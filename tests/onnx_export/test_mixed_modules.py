@@ -255,13 +255,12 @@ def test_a_free_size_that_inserted_code_fixes_is_refused():
 
 
 def test_a_size_that_may_be_free_is_checked_when_the_file_runs():
-    model = bridge.convert(network_file())
-    model.stem = Around(lambda self, x: x.repeat(1, 2, 1, 1)[:, :4])
-    model.layers[1] = Around(lambda self, x: x / int(x.shape[0]))
-    exported = bridge.export(model, args=torch.randn(2, 3, 4, 4))
-    assert_runs_alike(exported, model, (2, 3, 5, 4))
+    pairs = converted([make_node("Reshape", ["x", "to"], ["y"])], ["n"], ["y"], {"to": ints(-1, 2)})
+    net = Around(lambda self, x: sum(list(self.pairs(x))), pairs=pairs)
+    exported = bridge.export(net, args=torch.ones(6), dynamic_axes={"x": {0: "n"}})
+    assert_runs_alike(exported, net, (6,))
     with pytest.raises(Exception, match="Reshape"):
-        run_onnxruntime(exported, {"x": floats(3, 3, 4, 4)})
+        run_onnxruntime(exported, {"x": floats(8)})
 
 
 def test_blocks_on_their_own():
