@@ -15,6 +15,7 @@ from ...ir_tools.editing import (
     attribute,
     input_at,
     is_op,
+    literal,
     moved_inputs,
     rank,
     source_op_type,
@@ -25,7 +26,7 @@ from ...ops.base import BRIDGE
 from ...ops.dtypes import FLOAT16
 from ...opsets.attention import spread_over_keys
 from .fuse import decomposition, fusion
-from .matching import Match, float_type, follow_with, is_overridden, number, replace
+from .matching import Match, float_type, follow_with, is_overridden, number, permuted, replace
 
 
 @fusion("Softmax")
@@ -35,7 +36,7 @@ def fuse_attention(softmax: ir.Node) -> None:
         return
     weights = _guard_against_nan(match, softmax) or softmax
     last = match.only_user(weights, "MatMul")
-    first, mask, scale = _scores(match, softmax.inputs[0], axes)
+    first, mask, scale, tempering = _scores(match, softmax.inputs[0], axes)
     left, v = match.operands(last)
     if first is None or last is None or left is not weights.outputs[0]:
         return
@@ -48,7 +49,10 @@ def fuse_attention(softmax: ir.Node) -> None:
         return
 
     rewrite, heads = Rewrite(last), 1 if axes == 3 else None
-    k = _transposed(match, rewrite, columns, axes)
+    if tempering is not None:
+        temperature = next(x for x in tempering.inputs[::-1] if _is_temperature(x, axes))
+        q = Rewrite(tempering).add(tempering.op_type, q, temperature)
+    k = permuted(rewrite, columns, [*range(axes - 2), axes - 1, axes - 2])
     spread = mask and spread_over_keys(rewrite, mask, k)
     if rank(mask) == axes == 3:
         spread = rewrite.add("Unsqueeze", spread, [1])  # The axis of the heads.
@@ -135,15 +139,18 @@ def _guard_against_nan(match: Match, softmax: ir.Node) -> ir.Node | None:
 
 def _scores(
     match: Match, scores: ir.Value | None, axes: int
-) -> tuple[ir.Node | None, ir.Value | None, float]:
-    """The MatMul behind the scores, the mask that is added to it, and the factor in between."""
+) -> tuple[ir.Node | None, ir.Value | None, float, ir.Node | None]:
+    """The MatMul behind the scores, the mask that is added to it, and what scales it in between:
+    a number, and a node that applies a temperature."""
     operands = match.operands(add := match.private_maker(scores, "Add"))
     for scaled, mask in (operands, operands[::-1]) if add else ([scores, None],):
         product, scale = _unscaled(match, scaled, axes)
+        tempering, product = _untempered(match, product, axes)
+        product, inner_scale = _unscaled(match, product, axes) if tempering else (product, 1.0)
         matmul = match.private_maker(product, "MatMul")
         if matmul and (mask is None or rank(mask) in range(axes + 1)):
-            return matmul, mask, scale
-    return None, None, 1.0
+            return matmul, mask, scale * inner_scale, tempering
+    return None, None, 1.0, None
 
 
 def _unscaled(match: Match, value: ir.Value | None, axes: int) -> tuple[ir.Value | None, float]:
@@ -157,13 +164,21 @@ def _unscaled(match: Match, value: ir.Value | None, axes: int) -> tuple[ir.Value
     return value, 1.0
 
 
-def _transposed(
-    match: Match, rewrite: Rewrite, columns: ir.Value | None, axes: int
-) -> ir.Value | None:
-    """Swaps the last two axes, by changing the Transpose that is already there if there is one."""
-    unmoved = list(range(axes))
-    source, order = columns, unmoved
-    if transpose := match.maker(columns, "Transpose"):
-        source, order = transpose.inputs[0], list(attribute(transpose, "perm", unmoved[::-1]))
-    order = [*order[:-2], order[-1], order[-2]]
-    return source if order == unmoved else rewrite.add("Transpose", source, perm=order)
+def _untempered(
+    match: Match, value: ir.Value | None, axes: int
+) -> tuple[ir.Node | None, ir.Value | None]:
+    """The node that scales another value by a temperature, and that value."""
+    node = match.private_maker(value, "Mul", "Div")
+    a, b = match.operands(node)
+    if _is_temperature(b, axes):
+        return node, a
+    return (node, b) if is_op(node, "Mul") and _is_temperature(a, axes) else (None, value)
+
+
+def _is_temperature(value: ir.Value | None, axes: int) -> bool:
+    """Whether it has one element, and is state or a function of state, such as its Exp."""
+    if value is None or value.shape is None or list(value.shape) not in ([1] * n for n in range(axes + 1)):
+        return False
+    while value and (node := value.producer()) and traits_of(node).elementwise:
+        value = next((x for x in node.inputs if x and literal(x) is None), None)
+    return isinstance(value, Constant) and value.is_state

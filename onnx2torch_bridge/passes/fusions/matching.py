@@ -1,5 +1,6 @@
 """Steps through a graph from a pattern's anchor, and puts one node in the pattern's place."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -98,6 +99,20 @@ def replace(last: ir.Node, op_type: str, *inputs: ir.Value | None, **attributes:
             pending.extend(node.inputs)
             remove(node)
     return fused
+
+
+def permuted(rewrite: Rewrite, x: ir.Value | None, perm: Sequence[int]) -> ir.Value:
+    """Transposes x, by changing the Transpose that is already there if there is one."""
+    unmoved = list(range(len(perm)))
+    if transpose := Match(rewrite.node).maker(x, "Transpose"):
+        before = attribute(transpose, "perm", unmoved[::-1])
+        x, perm = transpose.inputs[0], [before[axis] for axis in perm]
+    assert x is not None
+    if list(perm) == unmoved:
+        return x
+    result = rewrite.add("Transpose", x, perm=perm)
+    result.type, result.shape = x.type, ir.Shape([x.shape[axis] if x.shape else None for axis in perm])
+    return result
 
 
 def float_type(node: ir.Node) -> int:
