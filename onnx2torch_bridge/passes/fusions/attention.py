@@ -177,7 +177,9 @@ def _untempered(
 
 def _is_temperature(value: ir.Value | None, axes: int) -> bool:
     """Whether it has one element, and is state or a function of state, such as its Exp."""
-    if value is None or value.shape is None or list(value.shape) not in ([1] * n for n in range(axes + 1)):
+    if value is None or rank(value) not in range(axes + 1):
+        return False
+    if any(size != 1 for size in value.shape or ()):
         return False
     while value and (node := value.producer()) and traits_of(node).elementwise:
         value = next((x for x in node.inputs if x and literal(x) is None), None)

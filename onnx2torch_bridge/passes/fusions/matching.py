@@ -111,7 +111,10 @@ def permuted(rewrite: Rewrite, x: ir.Value | None, perm: Sequence[int]) -> ir.Va
     if list(perm) == unmoved:
         return x
     result = rewrite.add("Transpose", x, perm=perm)
-    result.type, result.shape = x.type, ir.Shape([x.shape[axis] if x.shape else None for axis in perm])
+    result.type, result.shape = (
+        x.type,
+        ir.Shape([x.shape[axis] if x.shape else None for axis in perm]),
+    )
     return result
 
 

@@ -72,10 +72,12 @@ class Search:
                 return Affine(last, scale, bias) if is_closed else None
         return None
 
-    def _terms(self, value: ir.Value | None, inner: list[ir.Node | None], depth: int) -> Terms | None:
+    def _terms(
+        self, value: ir.Value | None, inner: list[ir.Node | None], depth: int
+    ) -> Terms | None:
         value = self.match.source(value)
-        if value is None or (terms := self.known(value)) is not None:
-            return value and terms
+        if value and (terms := self.known(value)):
+            return terms
         if isinstance(value, Constant):
             return self._of_constant(value)
         node = self.match.maker(value, *ARITHMETIC)

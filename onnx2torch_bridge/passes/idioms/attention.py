@@ -8,7 +8,7 @@ from ...ops.dtypes import BOOL
 from ..fusions.attention import fuse_attention
 from ..fusions.matching import Match, number, permuted, replace
 from ..scopes import scope_of
-from .editor import is_from_torch
+from .editor import is_from_torch, reader
 from .selection import selection
 
 _HIDING = -1e9
@@ -55,11 +55,16 @@ def _as_matmul(node: ir.Node) -> ir.Node | None:
     values = [*node.inputs, *node.outputs]
     if len(terms) != 3 or len(values) != 3:
         return None
-    if any(not len(t) == len(set(t)) == rank(value) for t, value in zip(terms, values, strict=True)):
+    if any(
+        not len(t) == len(set(t)) == rank(value) for t, value in zip(terms, values, strict=True)
+    ):
         return None
     *operands, out = terms
     batch = [letter for letter in out if all(letter in term for term in operands)]
-    own, summed = [letter for letter in out if letter not in batch], set(equation) - set(out + ",->")
+    own, summed = (
+        [letter for letter in out if letter not in batch],
+        set(equation) - set(out + ",->"),
+    )
     if len(own) != 2 or len(summed) != 1:
         return None
     left = 0 if own[0] in operands[0] else 1
@@ -141,5 +146,5 @@ def _add_mask(match: Match, softmax: ir.Node, first: ir.Node) -> None:
         node: ir.Node | None = first
         while node and node is not where:  # The mask may be made later than the scores were.
             where.prepend(node)
-            node = node.outputs[0].uses()[0].node
+            node = reader(node)
     replace(where, "Add", scores, shift)

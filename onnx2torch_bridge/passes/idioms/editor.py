@@ -1,4 +1,4 @@
-"""What the idioms share: steps over views of a tensor, and the weights that layers take reshaped."""
+"""What the idioms share: steps over the views of a tensor, and reshaped weights."""
 
 from collections.abc import Iterator
 
@@ -27,6 +27,12 @@ def only_reader(value: ir.Value, *op_types: str) -> ir.Node | None:
     readers = [node for node, _ in value.uses() if not is_op(node, "Shape")]
     is_only = len(readers) == 1 and readers[0].graph is value.graph
     return readers[0] if is_only and is_op(readers[0], *op_types) else None
+
+
+def reader(node: ir.Node) -> ir.Node | None:
+    """The one node that uses a node's result."""
+    readers = [user for user, _ in node.outputs[0].uses()]
+    return readers[0] if len(readers) == 1 else None
 
 
 def after_reshape(value: ir.Value) -> ir.Node | None:

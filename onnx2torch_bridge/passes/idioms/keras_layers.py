@@ -38,7 +38,9 @@ def narrow_convolution(editor: Editor, node: ir.Node) -> None:
     if not (is_weight(weight) and is_op(before, "Transpose", "Unsqueeze") and shape[2:3] == (1,)):
         return
     rewrite = Rewrite(node)
-    if len(node.outputs[0].uses()) > 1 or not (x := editor.viewed(rewrite, x, shape[:2] + shape[3:])):
+    if len(node.outputs[0].uses()) > 1 or not (
+        x := editor.viewed(rewrite, x, shape[:2] + shape[3:])
+    ):
         return
     keywords = {name: given.value for name, given in node.attributes.items()}
     keywords = {k: v[1:] if isinstance(v, tuple | list) else v for k, v in keywords.items()}

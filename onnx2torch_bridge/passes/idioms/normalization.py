@@ -90,9 +90,13 @@ def _batch_norm(editor: Editor, root: ir.Node, variance: Constant, epsilon: floa
             known: dict[ir.Value, Terms] = {x: {(x,): 1}, mean: {(mean,): 1}}
             standardised = times(plus(known[x], known[mean], -1), {(root.outputs[0],): 1})
             weight = _along(shape, (channels,))
-            affine = Search(Match(root), known.get, standardised, weight, root.outputs[0]).after(root)
+            affine = Search(Match(root), known.get, standardised, weight, root.outputs[0]).after(
+                root
+            )
             if affine and affine.scale and affine.bias:
-                held = [editor.reshaped(each) for each in (affine.scale, affine.bias, mean, variance)]
+                held = [
+                    editor.reshaped(each) for each in (affine.scale, affine.bias, mean, variance)
+                ]
                 perm = _channels_first(len(shape), channels)
                 _replace(editor, affine.last, "BatchNormalization", x, held, perm, epsilon=epsilon)
                 return
@@ -105,7 +109,9 @@ def from_instance_norm(editor: Editor, node: ir.Node) -> None:
         _group_norm(editor, grouped, 1, Affine(node), attribute(node, "epsilon", 1e-5))
 
 
-def _group_norm(editor: Editor, grouped: ir.Value, axis: int, inner: Affine, epsilon: float) -> bool:
+def _group_norm(
+    editor: Editor, grouped: ir.Value, axis: int, inner: Affine, epsilon: float
+) -> bool:
     """`grouped` has the groups on `axis`, and `inner` standardises each one of each sample."""
     x = Match(inner.last).operands(grouped.producer())[0]
     back = only_reader(inner.last.outputs[0], "Reshape")
@@ -143,7 +149,10 @@ def from_batch_statistics(editor: Editor, node: ir.Node) -> None:
     squares = match.maker(total, "ReduceSumSquare")
     if not (squeeze and squares and reduced_axes(squeeze) == reduced_axes(squares) == moments.axes):
         return
-    if moments.mean(squeeze.inputs[0]) is not rows or moments.centred(squares.inputs[0]) is not rows:
+    if (
+        moments.mean(squeeze.inputs[0]) is not rows
+        or moments.centred(squares.inputs[0]) is not rows
+    ):
         return
     x, parts = match.operands(match.maker(rows, "Reshape"))[0], editor.sizes.of(rows)
     shape, width = editor.sizes.of(x), product(parts[2:])
@@ -175,7 +184,9 @@ def _is_plain(node: ir.Node) -> bool:
 
 def _affine_after(node: ir.Node, shape: Shape) -> Affine:
     terms: Terms = {(node.outputs[0],): 1}
-    return Search(Match(node), {node.outputs[0]: terms}.get, terms, shape).after(node) or Affine(node)
+    return Search(Match(node), {node.outputs[0]: terms}.get, terms, shape).after(node) or Affine(
+        node
+    )
 
 
 def _size_of_factor(node: ir.Node) -> int:

@@ -70,7 +70,7 @@ def widen_matmul(editor: Editor, node: ir.Node) -> None:
         is_swapped = swap is not None and tuple(attribute(swap, "perm", ())) == (0, 2, 1)
         merged = swap.inputs[0] if swap and is_swapped else value
         reshape, own = match.maker(merged, "Reshape"), sizes.of(merged)
-        leading = sizes.of(reshape and reshape.inputs[0])[:2]
+        leading = sizes.of(match.operands(reshape)[0])[:2]
         if leading[1:] != shape[1:2] or own[:-2] != (product(leading),):
             return
         if (x := editor.viewed(rewrite, merged, (*leading, *own[1:]))) is None:

@@ -51,7 +51,7 @@ def _parts(size: Size) -> tuple[int, tuple[int, ...]]:
 
 
 def product(sizes: Sequence[Size]) -> Size:
-    return prod(sizes)  # type: ignore[arg-type]
+    return prod(sizes)
 
 
 def broadcasts_as(constant: Constant, shape: Shape) -> bool:
@@ -171,10 +171,9 @@ class Sizes:
             return _ints(value)
         operands = [self.entries_of(each) for each in node.inputs]
         if is_op(node, "Concat"):
-            lengths = [self.of(each) for each in node.inputs]
-            pairs = zip(operands, lengths, strict=True)
-            filled = [e or [None] * n[0] for e, n in pairs if _is_short(n)]
-            return [e for part in filled for e in part] if len(filled) == len(lengths) else ()
+            pairs = zip(operands, map(self.of, node.inputs), strict=True)
+            parts = [entries or _not_understood(shape) for entries, shape in pairs]
+            return [entry for part in parts for entry in part] if all(parts) else ()
         if not operands or not (x := operands[0]):
             return ()
         if is_op(node, "Cast", "Squeeze", "Unsqueeze", "Reshape"):
@@ -202,8 +201,9 @@ class Sizes:
         return ()
 
 
-def _is_short(shape: Shape) -> bool:
-    return len(shape) == 1 and isinstance(shape[0], int) and shape[0] <= _LONGEST_SHAPE
+def _not_understood(shape: Shape) -> Entries:
+    length = shape[0] if len(shape) == 1 else None
+    return [None] * length if isinstance(length, int) and length <= _LONGEST_SHAPE else ()
 
 
 def _ints(value: ir.Value | None) -> list[int]:

@@ -9,6 +9,7 @@ from ...ir_tools.editing import SCOPE, STOCK, attribute, input_at, is_op, traits
 from ...ir_tools.naming import Path, as_path
 from ..layers.recognition import is_weight
 from ..scopes import scope_at, scope_of
+from .editor import reader
 
 # TensorFlow's functions open scopes of their own inside a layer's.
 _FUNCTION = re.compile(
@@ -28,6 +29,10 @@ def _layer(path: Path) -> Path:
 def _path(node: ir.Node | None) -> Path:
     scope = scope_of(node) if node else None
     return () if scope is None or scope.from_torch else scope.path
+
+
+def _maker(value: ir.Value | None) -> ir.Node | None:
+    return value.producer() if value else None
 
 
 def name_layers(nodes: list[ir.Node]) -> None:
@@ -59,7 +64,7 @@ def _name_folded_weight(node: ir.Node, layer: Path) -> None:
 
 def _around_recurrence(node: ir.Node) -> Iterator[Path]:
     """The scopes of the steps that Keras takes before and after its loop, where they are left."""
-    before = node.inputs[0].producer() if node.inputs[0] else None
+    before = _maker(node.inputs[0])
     state = _named_source(input_at(node, 5))
     squeezes = [user for value in node.outputs for user, _ in value.uses()]
     after = [user for each in squeezes for user, _ in each.outputs[0].uses()]
@@ -70,9 +75,9 @@ def _around_recurrence(node: ir.Node) -> Iterator[Path]:
 
 
 def _named_source(value: ir.Value | None) -> ir.Node | None:
-    node = value.producer() if value else None
-    while node and not _path(node) and is_op(node, "Unsqueeze", "Concat") and node.inputs[0]:
-        node = node.inputs[0].producer()
+    node = _maker(value)
+    while node and not _path(node) and is_op(node, "Unsqueeze", "Concat"):
+        node = _maker(node.inputs[0])
     return node
 
 
@@ -80,15 +85,9 @@ def name_projections(attention: ir.Node) -> None:
     """Without their biases, nothing is left of the names of MultiHeadAttention's projections."""
     if not (path := _path(attention)):
         return
-    ends = [value and value.producer() for value in attention.inputs[:3]] + [_next(attention)]
+    ends = [*map(_maker, attention.inputs[:3]), reader(attention)]
     for name, node in zip((*_PROJECTIONS, "attention_output"), ends, strict=True):
         while node and (traits_of(node).moves_elements or is_op(node, "Mul")):
-            source = node.inputs[0] and node.inputs[0].producer()
-            node = source if name in _PROJECTIONS else _next(node)
+            node = _maker(node.inputs[0]) if name in _PROJECTIONS else reader(node)
         if node and is_op(node, "Linear", domain=STOCK) and scope_of(node) is None:
             node.meta[SCOPE] = scope_at((*path, name))
-
-
-def _next(node: ir.Node) -> ir.Node | None:
-    uses = node.outputs[0].uses()
-    return uses[0].node if len(uses) == 1 else None
