@@ -42,7 +42,7 @@ def after_reshape(value: ir.Value) -> ir.Node | None:
     return squeeze if reshape and squeeze and are_together(reshape, squeeze) else reshape
 
 
-def _reshaped_from(value: ir.Value | None, user: ir.Node) -> Iterator[ir.Value]:
+def reshaped_from(value: ir.Value | None, user: ir.Node) -> Iterator[ir.Value]:
     """The value, and then each earlier one with the same elements in the same order."""
     while value is not None:
         yield value
@@ -90,7 +90,7 @@ class Editor:
 
     def viewed(self, rewrite: Rewrite, x: ir.Value | None, shape: Shape) -> ir.Value | None:
         """x in another shape, in as few steps as may be. None if that needs shape arithmetic."""
-        earlier = list(_reshaped_from(x, rewrite.node))[::-1]
+        earlier = list(reshaped_from(x, rewrite.node))[::-1]
         source = next((each for each in earlier if self.sizes.of(each) == shape), earlier[0])
         if self.sizes.of(source) != shape:
             source = self._without_added_axes(rewrite, source)
@@ -113,7 +113,7 @@ class Editor:
         wide, perm = self._long_axes(node.inputs[0]), attribute(node, "perm", ())
         alike = [
             each
-            for each in _reshaped_from(node.inputs[0], node)
+            for each in reshaped_from(node.inputs[0], node)
             if list(self._long_axes(each).values()) == list(wide.values())
         ]
         source = min(alike, key=lambda each: len(self.sizes.of(each)))

@@ -1,4 +1,4 @@
-"""Takes away the steps that Keras puts around an embedding and a one-dimensional convolution."""
+"""Takes away steps that Keras and tf2onnx put around a layer."""
 
 import onnx_ir as ir
 
@@ -22,6 +22,15 @@ def wrap_indices_once(editor: Editor, wrap: ir.Node) -> None:
     if indices is not None and tested is indices is base and is_wrapping:
         wrap.replace_input_with(0, indices)
         editor.has_tried = True
+
+
+def drop_idle_reshape(editor: Editor, node: ir.Node) -> None:
+    """tf2onnx turns a Transpose of axes of size 1 into a Reshape, even if that changes nothing."""
+    x = node.inputs[0]
+    if x and (node.name or "").startswith("Transpose__"):
+        shape = editor.sizes.of(x)
+        if shape and shape == editor.sizes.of(node.outputs[0]):
+            editor.replace(node, x)
 
 
 def narrow_convolution(editor: Editor, node: ir.Node) -> None:

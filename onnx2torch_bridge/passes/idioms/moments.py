@@ -4,22 +4,10 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ...ir_tools.editing import attribute, element_type, input_at, literal, rank
+from ...ir_tools.editing import attribute, element_type, rank
 from ...ops.dtypes import DOUBLE
 from ..fusions.matching import Match, number
-
-Axes = tuple[int, ...]
-
-
-def reduced_axes(node: ir.Node | None) -> Axes:
-    """In order, and counted from the front. Empty where they are not known."""
-    count = rank(node.inputs[0]) if node else None
-    if node is None or not count:
-        return ()
-    if node.op_type == "GlobalAveragePool":
-        return tuple(range(2, count))
-    axes = literal(input_at(node, 1))
-    return tuple(sorted({axis % count for axis in axes})) if isinstance(axes, list) else ()
+from .sizes import Axes, reduced_axes
 
 
 @dataclass

@@ -12,8 +12,8 @@ from ..fusions.matching import Match, is_overridden, number
 from ..layers.recognition import is_weight
 from .affine import ARITHMETIC, Affine, Search, Terms, plus, times
 from .editor import Editor, is_from_torch, only_reader
-from .moments import Axes, Moments, reduced_axes
-from .sizes import Shape, product
+from .moments import Moments
+from .sizes import Axes, Shape, product, reduced_axes
 
 # The operators standardise in float32, which is too coarse for doubles.
 _TYPES = (FLOAT, FLOAT16, BFLOAT16)

@@ -6,7 +6,7 @@ from ...ir_tools.editing import SCOPE, STOCK, Constant, Rewrite, attribute, inpu
 from ..fusions.matching import Match
 from ..layers.recognition import is_weight
 from ..scopes import scope_of
-from .editor import Editor, after_reshape, are_together, is_from_torch, only_reader
+from .editor import Editor, after_reshape, are_together, is_from_torch, only_reader, reshaped_from
 from .sizes import Shape, broadcasts_as, product
 
 
@@ -25,7 +25,9 @@ def widen_linear(editor: Editor, node: ir.Node) -> None:
     splits = [axis for axis in range(len(shape)) if product(shape[axis:]) == features]
     if not splits:
         return
-    leading = shape[: splits[-1]]
+    # An axis of size 1 may go with either side: it is a single head, or a single token.
+    given = editor.sizes.of([*reshaped_from(x, node)][-1])
+    leading = shape[: max(splits, key=lambda axis: (shape[:axis] == given[:axis], axis))]
     bias = bias_of(add, (1,) * len(leading) + shape[len(leading) :])
     if bias is None and not (is_merged and len(leading) > 1):
         return

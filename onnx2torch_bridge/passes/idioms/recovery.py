@@ -9,15 +9,16 @@ from ...ops.base import BRIDGE
 from ..layers.recognition import recognise_layers
 from .attention import recover_attention
 from .editor import Editor
-from .keras_layers import narrow_convolution, wrap_indices_once
+from .keras_layers import drop_idle_reshape, narrow_convolution, wrap_indices_once
 from .normalization import from_batch_statistics, from_instance_norm, from_square_root
 from .products import widen_linear, widen_matmul
-from .tensorflow_scopes import name_layers, name_projections
+from .tensorflow_scopes import name_layers, name_projections, name_shared_layer
 
 _RULES: dict[tuple[str, str], Callable[[Editor, ir.Node], None]] = {
     (STOCK, "Linear"): widen_linear,
     (STOCK, "Conv2d"): narrow_convolution,
     (BRIDGE, "WrapNegative"): wrap_indices_once,
+    ("", "Reshape"): drop_idle_reshape,
     ("", "MatMul"): widen_matmul,
     ("", "Sqrt"): from_square_root,
     ("", "InstanceNormalization"): from_instance_norm,
@@ -45,6 +46,8 @@ def recover_layers(graph: ir.Graph) -> None:
     for node in walk(graph) if editor.has_tried else ():
         if is_op(node, "Attention"):
             name_projections(node)
+        elif node.domain == STOCK:
+            name_shared_layer(node)
 
 
 def _reset_idle_betas(nodes: list[ir.Node]) -> bool:

@@ -25,6 +25,7 @@ from ...ops.base import BRIDGE
 from ...ops.dtypes import INT32, INT64
 
 _KEEP_SIZES = ("Softmax", "LayerNormalization", "RMSNormalization", "BatchNormalization")
+_REDUCTIONS = ("ReduceMean", "ReduceMin", "ReduceMax", "GlobalAveragePool")
 _LONGEST_SHAPE = 16
 
 
@@ -41,6 +42,7 @@ class Unknown:
 
 
 Size = int | Unknown
+Axes = tuple[int, ...]
 Shape = tuple[Size, ...]
 Entries = Sequence[Size | None]
 """The elements of a vector of sizes, with None for those that are not understood."""
@@ -58,6 +60,17 @@ def broadcasts_as(constant: Constant, shape: Shape) -> bool:
     """Whether it has this shape, but for leading ones that it lacks."""
     own = tuple(constant.data.shape)
     return (1,) * (len(shape) - len(own)) + own == shape
+
+
+def reduced_axes(node: ir.Node | None) -> Axes:
+    """In order, and counted from the front. Empty where they are not known."""
+    count = rank(node.inputs[0]) if node else None
+    if node is None or not count:
+        return ()
+    if node.op_type == "GlobalAveragePool":
+        return tuple(range(2, count))
+    axes = literal(input_at(node, 1))
+    return tuple(sorted({axis % count for axis in axes})) if isinstance(axes, list) else ()
 
 
 def _quotient(dividend: Size, divisor: Size) -> Size | None:
@@ -148,6 +161,9 @@ class Sizes:
                 return [size for i, size in enumerate(x) if not {i, i - len(x)} & set(axes)]
             count, rest = len(x) + len(axes), iter(x)
             return [1 if {i, i - count} & set(axes) else next(rest, None) for i in range(count)]
+        if is_op(node, *_REDUCTIONS) and attribute(node, "keepdims", 1):
+            reduced = reduced_axes(node)
+            return [1 if axis in reduced else size for axis, size in enumerate(x) if reduced]
         if is_op(node, "MatMul") and len(x) > 1 and len(y := self.of(node.inputs[1])) > 1:
             return (*self.broadcast(x[:-2], y[:-2]), x[-2], y[-1])
         if is_op(node, "Attention") and len(node.inputs) <= 4:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from ...ir_tools.editing import SCOPE, STOCK, attribute, input_at, is_op, traits_of
-from ...ir_tools.naming import Path, as_path
+from ...ir_tools.naming import Path, as_path, path_of_layer
 from ..layers.recognition import is_weight
 from ..scopes import scope_at, scope_of
 from .editor import reader
@@ -44,9 +44,10 @@ def name_layers(nodes: list[ir.Node]) -> None:
     unnamed = [node for node in nodes if scope_of(node) is None and "__" in (node.name or "")]
     found: dict[str | None, Path] = {}
     for node in unnamed:
-        if node.domain == STOCK and (weight := input_at(node, 1)):
-            folder = (weight.name or "").split("/")[:-1] if ":" in (weight.name or "") else []
-            found[node.name] = _layer(as_path(folder))
+        if node.domain == STOCK:
+            names = [str(each.name) for each in node.inputs[1:3] if each]
+            own = next((name for name in names if ":" in name and "/batchnorm/" not in name), "")
+            found[node.name] = _layer(as_path(own.split("/")[:-1]))
         elif is_op(node, "LSTM", "GRU", "RNN"):
             paths = (path for path in _around_recurrence(node) if path not in found.values())
             found[node.name] = next(filter(None, paths), ())
@@ -79,6 +80,14 @@ def _named_source(value: ir.Value | None) -> ir.Node | None:
     while node and not _path(node) and is_op(node, "Unsqueeze", "Concat"):
         node = _maker(node.inputs[0])
     return node
+
+
+def name_shared_layer(node: ir.Node) -> None:
+    """Each further call of a layer has a scope of its own, with a number after the name."""
+    if is_weight(weight := input_at(node, 1)) and not path_of_layer([weight]):
+        paths = {_path(user) for user, _ in weight.uses()}
+        if len(paths) > 1 and all(paths):
+            weight.original_name = ".".join((*min(paths), "weight"))
 
 
 def name_projections(attention: ir.Node) -> None:
