@@ -9,7 +9,7 @@ import onnx_ir as ir
 from ...ir_tools.editing import Constant, is_op
 from ..fusions.matching import Match
 from ..layers.recognition import is_weight
-from .sizes import Shape, broadcasts_as
+from .sizes import Axes, Shape, Sizes, broadcasts_as
 
 Terms = dict[tuple[ir.Value, ...], int]
 """A polynomial: each product of values, with its coefficient."""
@@ -42,13 +42,15 @@ def plus(a: Terms, b: Terms, sign: int = 1) -> Terms:
 class Search:
     """`known` gives the terms of the values from which `standardised` is made.
 
-    `root` stands for its own reciprocal in terms. `shape` is that of a weight, at the input's rank.
+    `root` stands for its own reciprocal in terms. Weights vary over `axes` of the shape `whole`.
     """
 
+    sizes: Sizes
     match: Match
     known: Callable[[ir.Value], Terms | None]
     standardised: Terms
-    shape: Shape
+    whole: Shape
+    axes: Axes
     root: ir.Value | None = None
     has_bias: bool = True
 
@@ -78,6 +80,10 @@ class Search:
         value = self.match.source(value)
         if value and (terms := self.known(value)):
             return terms
+        if expand := self.match.private_maker(value, "Expand"):
+            wide = self.sizes.of(value)
+            is_idle = wide and self.sizes.broadcast(wide, self.whole) == self.whole
+            return self._terms(expand.inputs[0], inner, 0) if is_idle else None
         if isinstance(value, Constant):
             return self._of_constant(value)
         node = self.match.maker(value, *ARITHMETIC)
@@ -100,7 +106,8 @@ class Search:
 
     def _of_constant(self, constant: Constant) -> Terms | None:
         """Exporters write ones and zeros for the weights that a layer lacks."""
-        data, fits = constant.tensor, broadcasts_as(constant, self.shape)
+        shape = tuple(size if axis in self.axes else 1 for axis, size in enumerate(self.whole))
+        data, fits = constant.tensor, broadcasts_as(constant, shape)
         if is_weight(constant) and fits:
             return {(constant,): 1}
         if constant.is_state or data.is_meta or not (fits or data.ndim == 0):

@@ -103,11 +103,14 @@ def _masking(
 
 def _folded_selection(factor: Constant, filling: Constant) -> tuple[Constant | None, float | None]:
     ones, fills = factor.tensor, filling.tensor
-    if ones.is_meta or ones.shape != fills.shape or factor.is_state or filling.is_state:
+    if ones.is_meta or ones.shape != fills.shape or not ones.numel():
         return None, None
-    mask, fill = ones == 1, float(fills.min()) if fills.numel() else 0.0
-    is_selection = (ones == mask).all() and (fills == ~mask * fill).all()
-    return (Constant(mask), fill) if is_selection else (None, None)
+    mask, fill = ones == 1, float(fills.min())
+    if not (fill <= _HIDING and (ones == mask).all() and (fills == ~mask * fill).all()):
+        return None, None
+    for constant in (factor, filling):  # They looked like weights, so a state_dict may hold others.
+        constant.trainable &= constant.given_role is not None
+    return (None, None) if factor.is_state or filling.is_state else (Constant(mask), fill)
 
 
 def _as_where(

@@ -10,6 +10,8 @@ from ..fusions.matching import permuted
 from ..scopes import scope_of
 from .sizes import Shape, Sizes
 
+_VIEWS = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
+
 
 def is_from_torch(node: ir.Node) -> bool:
     scope = scope_of(node)
@@ -47,7 +49,7 @@ def reshaped_from(value: ir.Value | None, user: ir.Node) -> Iterator[ir.Value]:
     while value is not None:
         yield value
         node = value.producer()
-        is_view = is_op(node, "Reshape", "Squeeze", "Unsqueeze", "Flatten")
+        is_view = is_op(node, *_VIEWS)
         value = node.inputs[0] if node and is_view and are_together(user, node) else None
 
 
@@ -104,6 +106,22 @@ class Editor:
         if target.count(-1) > 1 or 0 in shape:
             return None
         return self.typed(rewrite.add("Reshape", source, target), source, shape)
+
+    def unviewed(self, value: ir.Value | None) -> ir.Value | None:
+        """The earliest value with the same elements in the same order."""
+        while node := value.producer() if value else None:
+            if is_op(node, "Transpose"):
+                long_axes = self._long_axes(node.inputs[0])
+                order = [axis for axis in attribute(node, "perm", ()) if axis in long_axes]
+                is_view = bool(long_axes) and order == list(long_axes)
+            elif is_op(node, "Expand"):
+                is_view = () != self.sizes.of(value) == self.sizes.of(node.inputs[0])
+            else:
+                is_view = is_op(node, *_VIEWS)
+            if not is_view:
+                break
+            value = node.inputs[0]
+        return value
 
     def _without_added_axes(self, rewrite: Rewrite, x: ir.Value) -> ir.Value:
         """tf2onnx gives an Einsum's operands an axis for each letter, and then transposes them."""

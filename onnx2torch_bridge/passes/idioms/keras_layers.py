@@ -26,8 +26,7 @@ def wrap_indices_once(editor: Editor, wrap: ir.Node) -> None:
 
 def drop_idle_reshape(editor: Editor, node: ir.Node) -> None:
     """tf2onnx turns a Transpose of axes of size 1 into a Reshape, even if that changes nothing."""
-    x = node.inputs[0]
-    if x and (node.name or "").startswith("Transpose__"):
+    if (node.name or "").startswith("Transpose__") and (x := editor.unviewed(node.inputs[0])):
         shape = editor.sizes.of(x)
         if shape and shape == editor.sizes.of(node.outputs[0]):
             editor.replace(node, x)

@@ -13,7 +13,7 @@ from ..layers.recognition import is_weight
 from .affine import ARITHMETIC, Affine, Search, Terms, plus, times
 from .editor import Editor, is_from_torch, only_reader
 from .moments import Moments
-from .sizes import Axes, Shape, product, reduced_axes
+from .sizes import Axes, Shape, product, reduced_axes, reduced_shape
 
 # The operators standardise in float32, which is too coarse for doubles.
 _TYPES = (FLOAT, FLOAT16, BFLOAT16)
@@ -34,17 +34,19 @@ def from_square_root(editor: Editor, root: ir.Node) -> None:
 
 
 def _from_moments(editor: Editor, root: ir.Node, variance: ir.Value | None, epsilon: float) -> None:
-    moments = Moments(Match(root))
+    moments = Moments(editor, Match(root))
     centred = moments.variance(variance)
     if (x := centred or moments.mean_square(variance)) is None:
         return
     shape, axes = editor.sizes.of(x), moments.axes
+    if editor.sizes.of(root.outputs[0]) != reduced_shape(shape, axes):
+        return
     kept = [axis for axis in range(len(shape)) if axis not in axes]
     if centred and len(kept) == 2 and kept[0] == 0 and is_op(x.producer(), "Reshape"):
-        affine = _search(root, x, moments, _along(shape, (kept[1], kept[1] + 1))).after(root)
+        affine = _search(editor, root, x, moments, (kept[1], kept[1] + 1)).after(root)
         if affine and _group_norm(editor, x, kept[1], affine, epsilon):
             return
-    search = _search(root, x, moments if centred else None, _along(shape, axes))
+    search = _search(editor, root, x, moments if centred else None, axes)
     if all(isinstance(shape[axis], int) for axis in axes) and (affine := search.after(root)):
         op_type = "LayerNormalization" if centred else "RMSNormalization"
         weights = _weights(editor, affine, x, [shape[axis] for axis in axes])
@@ -52,7 +54,9 @@ def _from_moments(editor: Editor, root: ir.Node, variance: ir.Value | None, epsi
         _replace(editor, affine.last, op_type, x, weights, [*kept, *axes], **attributes)
 
 
-def _search(root: ir.Node, x: ir.Value, moments: Moments | None, shape: Shape) -> Search:
+def _search(
+    editor: Editor, root: ir.Node, x: ir.Value, moments: Moments | None, axes: Axes
+) -> Search:
     """For (x - mean) / root, or without `moments` for x / root."""
     mean = ir.Value()
     centred: Terms = {(x,): 1, (mean,): -1} if moments else {(x,): 1}
@@ -60,13 +64,22 @@ def _search(root: ir.Node, x: ir.Value, moments: Moments | None, shape: Shape) -
     def known(value: ir.Value) -> Terms | None:
         if value is x:
             return {(x,): 1}
-        if moments and moments.mean(value) is x:
+        if moments and moments.aligned_mean(value) is x:
             return {(mean,): 1}
         return centred if moments and moments.centred(value) is x else None
 
     divisor = root.outputs[0]
     standardised = times(centred, {(divisor,): 1})
-    return Search(Match(root), known, standardised, shape, divisor, has_bias=bool(moments))
+    return Search(
+        editor.sizes,
+        Match(root),
+        known,
+        standardised,
+        editor.sizes.of(x),
+        axes,
+        divisor,
+        bool(moments),
+    )
 
 
 def _batch_norm(editor: Editor, root: ir.Node, variance: Constant, epsilon: float) -> None:
@@ -89,10 +102,16 @@ def _batch_norm(editor: Editor, root: ir.Node, variance: Constant, epsilon: floa
         for mean in means:
             known: dict[ir.Value, Terms] = {x: {(x,): 1}, mean: {(mean,): 1}}
             standardised = times(plus(known[x], known[mean], -1), {(root.outputs[0],): 1})
-            weight = _along(shape, (channels,))
-            affine = Search(Match(root), known.get, standardised, weight, root.outputs[0]).after(
-                root
+            search = Search(
+                editor.sizes,
+                Match(root),
+                known.get,
+                standardised,
+                shape,
+                (channels,),
+                root.outputs[0],
             )
+            affine = search.after(root)
             if affine and affine.scale and affine.bias:
                 held = [
                     editor.reshaped(each) for each in (affine.scale, affine.bias, mean, variance)
@@ -127,7 +146,7 @@ def _group_norm(
     else:
         if not isinstance(channels, int):
             channels = _size_of_factor(back)
-        affine = _affine_after(back, _along((channels,) * len(shape), (axis,)))
+        affine = _affine_after(editor, back, (*shape[:axis], channels, *shape[axis + 1 :]), (axis,))
     if not (isinstance(groups, int) and isinstance(channels, int) and 0 < groups <= channels):
         return False
     if channels % groups:
@@ -144,7 +163,7 @@ def from_batch_statistics(editor: Editor, node: ir.Node) -> None:
     if back is None or len(node.inputs) != 5 or not _is_plain(node) or len(node.outputs) > 1:
         return
     rows, _, _, mean, variance = match.operands(node)
-    moments, squeeze = Moments(match, (0, 2, 3)), match.maker(mean, "Squeeze")
+    moments, squeeze = Moments(editor, match, (0, 2, 3)), match.maker(mean, "Squeeze")
     total, count = match.operands(match.maker(variance, "Div"))
     squares = match.maker(total, "ReduceSumSquare")
     if not (squeeze and squares and reduced_axes(squeeze) == reduced_axes(squares) == moments.axes):
@@ -163,7 +182,7 @@ def from_batch_statistics(editor: Editor, node: ir.Node) -> None:
     firsts = [axis for axis in range(len(shape)) if product(shape[axis:]) == width]
     if firsts and isinstance(width, int) and counted == [width] and element_type(x) in _TYPES:
         axes = tuple(range(firsts[-1], len(shape)))
-        affine = _affine_after(back, _along(shape, axes))
+        affine = _affine_after(editor, back, shape, axes)
         weights = _weights(editor, affine, x, [shape[axis] for axis in axes])
         attributes = {"axis": -len(axes), "epsilon": attribute(node, "epsilon", 1e-5)}
         perm = list(range(len(shape)))
@@ -182,20 +201,15 @@ def _is_plain(node: ir.Node) -> bool:
     return len(node.inputs) > 2
 
 
-def _affine_after(node: ir.Node, shape: Shape) -> Affine:
+def _affine_after(editor: Editor, node: ir.Node, shape: Shape, axes: Axes) -> Affine:
     terms: Terms = {(node.outputs[0],): 1}
-    return Search(Match(node), {node.outputs[0]: terms}.get, terms, shape).after(node) or Affine(
-        node
-    )
+    search = Search(editor.sizes, Match(node), {node.outputs[0]: terms}.get, terms, shape, axes)
+    return search.after(node) or Affine(node)
 
 
 def _size_of_factor(node: ir.Node) -> int:
     scaling = only_reader(node.outputs[0], "Mul")
     return prod(each.tensor.numel() for each in scaling.inputs if is_weight(each)) if scaling else 0
-
-
-def _along(shape: Shape, axes: Axes) -> Shape:
-    return tuple(size if axis in axes else 1 for axis, size in enumerate(shape))
 
 
 def _channels_first(count: int, channels: int) -> list[int]:

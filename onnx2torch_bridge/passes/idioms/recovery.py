@@ -33,7 +33,8 @@ def recover_layers(graph: ir.Graph) -> None:
         nodes = list(walk(graph))
     name_layers(nodes)
     editor = Editor(graph)
-    for node in nodes:
+    # Idle Reshapes go first, as one may stand anywhere in another idiom.
+    for node in sorted(nodes, key=lambda node: node.op_type != "Reshape"):
         rule = _RULES.get((node.domain, node.op_type))
         if rule and node.graph is not None and is_op(node, node.op_type, domain=node.domain):
             rule(editor, node)

@@ -25,7 +25,14 @@ from ...ops.base import BRIDGE
 from ...ops.dtypes import INT32, INT64
 
 _KEEP_SIZES = ("Softmax", "LayerNormalization", "RMSNormalization", "BatchNormalization")
-_REDUCTIONS = ("ReduceMean", "ReduceMin", "ReduceMax", "GlobalAveragePool")
+_REDUCTIONS = (
+    "ReduceMean",
+    "ReduceSum",
+    "ReduceSumSquare",
+    "ReduceMin",
+    "ReduceMax",
+    "GlobalAveragePool",
+)
 _LONGEST_SHAPE = 16
 
 
@@ -71,6 +78,10 @@ def reduced_axes(node: ir.Node | None) -> Axes:
         return tuple(range(2, count))
     axes = literal(input_at(node, 1))
     return tuple(sorted({axis % count for axis in axes})) if isinstance(axes, list) else ()
+
+
+def reduced_shape(shape: Shape, axes: Axes) -> Shape:
+    return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
 
 
 def _quotient(dividend: Size, divisor: Size) -> Size | None:
@@ -143,6 +154,10 @@ class Sizes:
         x = self.of(input_at(node, 0))
         if is_op(node, "Reshape"):
             return _reshaped(x, self.entries_of(node.inputs[1]), attribute(node, "allowzero", 0))
+        if is_op(node, "Expand") and (x or rank(node.inputs[0]) == 0):
+            target = self.entries_of(node.inputs[1])
+            known = tuple(size for size in target if size is not None)
+            return self.broadcast(x, known) if known and len(known) == len(target) else ()
         if traits_of(node).elementwise:
             operands = [each for each in node.inputs if each]
             is_known = all(self.of(each) or rank(each) == 0 for each in operands)
@@ -161,9 +176,10 @@ class Sizes:
                 return [size for i, size in enumerate(x) if not {i, i - len(x)} & set(axes)]
             count, rest = len(x) + len(axes), iter(x)
             return [1 if {i, i - count} & set(axes) else next(rest, None) for i in range(count)]
-        if is_op(node, *_REDUCTIONS) and attribute(node, "keepdims", 1):
-            reduced = reduced_axes(node)
-            return [1 if axis in reduced else size for axis, size in enumerate(x) if reduced]
+        if is_op(node, *_REDUCTIONS) and (reduced := reduced_axes(node)):
+            if attribute(node, "keepdims", 1):
+                return reduced_shape(x, reduced)
+            return [size for axis, size in enumerate(x) if axis not in reduced]
         if is_op(node, "MatMul") and len(x) > 1 and len(y := self.of(node.inputs[1])) > 1:
             return (*self.broadcast(x[:-2], y[:-2]), x[-2], y[-1])
         if is_op(node, "Attention") and len(node.inputs) <= 4:
