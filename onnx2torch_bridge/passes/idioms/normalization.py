@@ -242,6 +242,7 @@ def _replace(
     result = editor.permuted(rewrite, y, [perm.index(axis) for axis in range(len(perm))])
     editor.replace(last, result)
     for node, _ in result.uses() if result is not y else ():
-        if is_op(node, "Transpose") and (after := attribute(node, "perm")):
-            editor.replace(node, editor.permuted(Rewrite(node), result, list(after)))
+        after = list(attribute(node, "perm", ())) if is_op(node, "Transpose") else []
+        if sorted(after) == sorted(perm):
+            editor.replace(node, editor.permuted(Rewrite(node), result, after))
     return True

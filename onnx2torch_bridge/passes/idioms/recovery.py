@@ -44,7 +44,7 @@ def recover_layers(graph: ir.Graph) -> None:
     for node in nodes:
         if node.graph is not None and is_op(node, "Softmax"):
             recover_attention(node)
-    for node in walk(graph) if editor.has_tried else ():
+    for node in walk(graph) if editor.has_tried else nodes:
         if is_op(node, "Attention"):
             name_projections(node)
         elif node.domain == STOCK:

@@ -84,15 +84,15 @@ def _named_source(value: ir.Value | None) -> ir.Node | None:
 
 def name_shared_layer(node: ir.Node) -> None:
     """Each further call of a layer has a scope of its own, with a number after the name."""
-    if is_weight(weight := input_at(node, 1)) and not path_of_layer([weight]):
-        paths = {_path(user) for user, _ in weight.uses()}
+    if _path(node) and is_weight(weight := input_at(node, 1)) and not path_of_layer([weight]):
+        paths = {_path(user) for user, _ in weight.uses() if user.op_type == node.op_type}
         if len(paths) > 1 and all(paths):
             weight.original_name = ".".join((*min(paths), "weight"))
 
 
 def name_projections(attention: ir.Node) -> None:
     """Without their biases, nothing is left of the names of MultiHeadAttention's projections."""
-    if not (path := _path(attention)):
+    if len(attention.inputs) < 3 or not (path := _path(attention)):
         return
     ends = [*map(_maker, attention.inputs[:3]), reader(attention)]
     for name, node in zip((*_PROJECTIONS, "attention_output"), ends, strict=True):

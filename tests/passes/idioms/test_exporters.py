@@ -47,12 +47,9 @@ def feeds_of(path):
         kind = given.type.tensor_type
         sizes = (3, 5 + seed)
         data = floats(*(d.dim_value or sizes[i] for i, d in enumerate(kind.shape.dim)), seed=seed)
-        feeds[given.name] = data if kind.elem_type == kind_of(data) else (2 * data).astype(np.int32)
+        is_float = kind.elem_type == onnx.TensorProto.FLOAT
+        feeds[given.name] = data if is_float else (2 * data).astype(np.int32)
     return feeds
-
-
-def kind_of(array):
-    return onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
 
 
 def run(module, feeds):

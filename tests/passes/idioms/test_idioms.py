@@ -75,7 +75,7 @@ def test_a_bias_that_has_another_use_stays_one_parameter():
     y = g.Add(g.Reshape(g.MatMul("x", floats(4, 6)), ints(2, 4, 2, 3)), bias)
     y = g.Mul(y, bias)
     assert "Add" not in g.check(y)
-    assert [p.numel() for p in bridge.convert(g.model(y)).parameters()] == [24, 6]
+    assert sorted(p.numel() for p in bridge.convert(g.model(y)).parameters()) == [6, 24]
 
 
 class Projection(nn.Module):
@@ -103,12 +103,12 @@ class Tempered(nn.Module):
         return self.temper(x @ x.transpose(1, 2), self.temperature).softmax(-1) @ x
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("temper", [torch.div, lambda scores, t: t.exp() * scores])
 def test_torchs_group_norm_projection_and_temperature(temper):
     torch.manual_seed(0)
     original, file, x = Tempered(temper), io.BytesIO(), torch.randn(3, 6, 8)
-    options = {"input_names": ["x"], "dynamic_axes": {"x": [0]}, "do_constant_folding": False}
+    options = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}, "do_constant_folding": False}
     torch.onnx.export(original, (x[:2],), file, dynamo=False, **options)
     module = bridge.convert(onnx.load_from_string(file.getvalue()))
     assert (type(module.norm), type(module.projection)) == (nn.GroupNorm, nn.Linear)
