@@ -108,7 +108,11 @@ class Tempered(nn.Module):
 def test_torchs_group_norm_projection_and_temperature(temper):
     torch.manual_seed(0)
     original, file, x = Tempered(temper), io.BytesIO(), torch.randn(3, 6, 8)
-    options = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}, "do_constant_folding": False}
+    options = {
+        "input_names": ["x"],
+        "dynamic_axes": {"x": {0: "batch"}},
+        "do_constant_folding": False,
+    }
     torch.onnx.export(original, (x[:2],), file, dynamo=False, **options)
     module = bridge.convert(onnx.load_from_string(file.getvalue()))
     assert (type(module.norm), type(module.projection)) == (nn.GroupNorm, nn.Linear)
