@@ -62,7 +62,7 @@ def lower(model: ir.Model, signature: Signature, device: torch.device) -> Conver
             placeholder.meta[INPUT] = optional
     results = builder.run(model.graph)
     module = builder.finish(ConvertedModule, results[0] if len(results) == 1 else tuple(results))
-    module._signature = signature
+    module.signature = signature
     module._format_1 = notes.finish(module, builder.weights.origins)
     module.onnx_info = ModelInfo.of(model)
     if _is_mostly_16_bit(module, signature):

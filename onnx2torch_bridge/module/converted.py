@@ -18,7 +18,7 @@ from ..ops import dtypes
 from ..ops.tracing import guarding_sizes, is_jit_tracing
 from ..reading.signature import Signature
 from ..reading.value_types import with_floats
-from . import format_1, saving
+from . import edits, format_1, saving
 from .blocks import CHAIN_META, Block, Indexed
 from .calling import Input, bind_arguments
 from .casting import careful, target_dtype
@@ -96,15 +96,22 @@ class ConvertedModule(Subgraph, Indexed):
 
     @property
     def signature(self) -> Signature:
+        """The inputs and outputs. The outputs' shapes follow edits."""
+        typed = self._typed_signature()
+        rule = functools.partial(trace_shapes, self, typed.inputs)
+        return replace(edits.after_edits(self, typed), shape_rule=rule)
+
+    @signature.setter
+    def signature(self, declared: Signature) -> None:
+        self._signature = replace(declared, fingerprint=edits.fingerprint(self))
+
+    def _typed_signature(self) -> Signature:
         declared = self._signature
         inputs, optional, outputs = (
             {name: with_floats(kind, self._following) for name, kind in types.items()}
             for types in (declared.inputs, declared.optional_inputs, declared.outputs)
         )
-        rule = functools.partial(trace_shapes, self, inputs)
-        return replace(
-            declared, inputs=inputs, optional_inputs=optional, outputs=outputs, shape_rule=rule
-        )
+        return replace(declared, inputs=inputs, optional_inputs=optional, outputs=outputs)
 
     def _following(self, element_type: int) -> int:
         """What a type of the file has become, if the module was cast."""

@@ -50,6 +50,7 @@ class ShapeInterpreter(fx.Interpreter):
         self.extra_traceback = False
         self.is_strict = is_strict
         self.inner: dict[fx.GraphModule, ShapeInterpreter] = {}
+        self.failed: fx.Node | None = None
 
     def run_on(self, inputs: dict[str, ValueType], shapes: Mapping[str, Sequence[int]]) -> Any:
         tensors = chain(self.module.parameters(), self.module.buffers())
@@ -85,7 +86,8 @@ class ShapeInterpreter(fx.Interpreter):
         except Exception as error:
             if needs_data(error) or not self.is_strict:
                 return _UNKNOWN
-            raise InputError(f"These shapes do not fit {n.meta.get(ORIGIN)}: {error}") from error
+            self.failed = n
+            raise InputError(f"These shapes do not fit {_label(n)}: {error}") from error
 
     def _run_if(self, branches: Any, args: tuple[Any, ...]) -> Any:
         condition, *captured = args
@@ -103,6 +105,11 @@ class ShapeInterpreter(fx.Interpreter):
             raise errors[0]
         merged = tuple(map(_either, outcomes[0], outcomes[-1]))
         return merged[0] if len(merged) == 1 else merged
+
+
+def _label(node: fx.Node) -> str:
+    path = repr(node.target if node.op == "call_module" else node.name)
+    return f"{node.meta[ORIGIN]}, at {path}" if ORIGIN in node.meta else path
 
 
 def _either(a: Any, b: Any) -> Any:

@@ -29,6 +29,7 @@ from .emitter import NeedsTracing, Tensors
 from .graph_writer import GraphWriter
 from .naming import Naming
 from .operators import DEFAULT, absorb_conv_step
+from .sizes import settle_sizes
 from .tensors import as_initializer
 
 OLDEST_OPSET = 11
@@ -48,6 +49,7 @@ def write_model(module: ConvertedModule, opset: int | None, naming: Naming) -> i
         graph = writer.run(flat_graph(module), inputs)
         settle(graph, tensors, {**info.opsets, "": opset})
         fold_transposes(graph)
+        settle_sizes(graph, module)
         return assemble(graph, module.signature, naming, info, opset)
 
     return at_opset(write, own_opset(info) if opset is None else opset)

@@ -30,6 +30,7 @@ from .layers.recognition import recognise_layers, recognise_scoped_layers
 from .layout import put_channels_last
 from .scopes import assign_scopes, note_symbols
 from .shared_memory import copy_shared_results
+from .sizes.following import follow_edits
 from .support import check_support
 from .untying import untie_equal_weights
 from .weights import mark_weights, settle_weights
@@ -104,5 +105,6 @@ def refine(graph: ir.Graph) -> None:
     recover_layers(graph)
     settle_weights(graph)
     recognise_scoped_layers(graph)
+    follow_edits(graph)
     put_channels_last(graph)
     copy_shared_results(graph)

@@ -24,6 +24,8 @@ class Signature:
     shape_rule: ShapeRule | None = field(default=None, repr=False, compare=False)
     optional_inputs: dict[str, ValueType] = field(default_factory=dict)
     """Those that have a default value in the file."""
+    fingerprint: str = field(default="", repr=False, compare=False)
+    """Of the module that this was declared for, by which an edit shows."""
 
     def bind(self, input_shapes: Mapping[str, Sequence[int]]) -> dict[str, Shape]:
         """Works out the outputs' shapes from the inputs', without computing any values."""
