@@ -1,6 +1,8 @@
 """Finds output shapes by passing tensors that have no data through a module."""
 
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
@@ -31,6 +33,17 @@ def shape_of(result: Any) -> Shape:
     return tuple(result.shape) if isinstance(result, torch.Tensor) else None
 
 
+@contextmanager
+def _failures_unlogged() -> Iterator[None]:
+    """torch prints a traceback for each call that shapes do not fit, and then raises as well."""
+    logger, drop_all = logging.getLogger("torch._subclasses.fake_tensor"), logging.Filter("none")
+    logger.addFilter(drop_all)
+    try:
+        yield
+    finally:
+        logger.removeFilter(drop_all)
+
+
 class _Partial:
     """A tensor of which only some sizes are known."""
 
@@ -55,7 +68,7 @@ class ShapeInterpreter(fx.Interpreter):
     def run_on(self, inputs: dict[str, ValueType], shapes: Mapping[str, Sequence[int]]) -> Any:
         tensors = chain(self.module.parameters(), self.module.buffers())
         device = next(tensors, torch.empty(0, device="cpu")).device
-        with without_data(), torch.no_grad():
+        with without_data(), torch.no_grad(), _failures_unlogged():
             arguments = [
                 torch.empty(
                     shapes[name], dtype=dtypes.torch_dtype(kind.element_type), device=device

@@ -49,10 +49,11 @@ def test_each_edit_shows(source):
     assert str(model.half().signature.outputs["y"]) == "float16[n, 2]"
 
 
-def test_a_size_that_cannot_be_confirmed_is_unknown(source):
+def test_a_size_that_cannot_be_confirmed_is_unknown(source, capfd):
     model = bridge.convert(source)
     model[0] = nn.Conv2d(3, 6, 1)
     assert shape(model) == ("n", None, "h", "w")
+    assert not capfd.readouterr().err
 
 
 def test_reading_it_changes_nothing(source):
