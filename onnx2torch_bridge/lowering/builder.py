@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import takewhile
 from typing import Any, TypeVar
 
@@ -36,12 +37,13 @@ from ..ops.host import ToHost, ToTensor
 from ..ops.registry import find
 from ..passes.defaults import optional_input
 from ..passes.folding import is_quantised
+from ..passes.layers.recognition import CLAIM
 from ..passes.pipeline import refine
 from ..passes.scopes import scope_of
 from ..reading.signature import Signature
 from .host.emitter import HostEmitter, wanted_on_host
 from .host.values import Host, HostArray, HostTuple, constant_on_host
-from .weights import Weights
+from .weights import Weights, held_by_layer, is_recurrent
 
 Graph = TypeVar("Graph", bound=Subgraph)
 
@@ -170,14 +172,26 @@ class _Builder:
         if kind := getattr(find(node.domain, node.op_type), "host_result", 0):
             call.meta[ELEMENT_TYPE] = kind
             return [HostArray.of([call], kind, ())]
-        if len(node.outputs) == 1:
-            return [call]
-        parts = [
-            self.graph.call_function(operator.getitem, (call, i)) for i in range(len(node.outputs))
-        ]
-        for part in parts:
-            part.meta[ORIGIN] = call.meta[ORIGIN]
-        return parts
+        if is_recurrent(node):
+            return self._recurrent_results(node, call)
+        count = len(node.outputs)
+        return [call] if count == 1 else [self._item(call, index) for index in range(count)]
+
+    def _item(self, results: fx.Node, index: int) -> fx.Node:
+        item = self.graph.call_function(operator.getitem, (results, index))
+        item.meta[ORIGIN] = results.meta[ORIGIN]
+        return item
+
+    def _recurrent_results(self, node: ir.Node, call: fx.Node) -> list[fx.Node]:
+        """The call itself stands for those that nothing reads. nn.LSTM's states are a pair."""
+        # They are nested and in torch's layout, so the file's names do not line up with them.
+        call.meta[ORIGIN] = replace(call.meta[ORIGIN], outputs=())
+        is_read, *are_read = (bool(value.uses()) for value in node.outputs)
+        steps = self._item(call, 0) if is_read else call
+        last = self._item(call, 1) if any(are_read) else call
+        if len(are_read) == 1:
+            return [steps, last]
+        return [steps, *(self._item(last, i) if read else call for i, read in enumerate(are_read))]
 
     def _call_wrapper(self, node: ir.Node) -> fx.Node:
         captured = _captured_values(node)
@@ -202,25 +216,23 @@ class _Builder:
         return self._call(wrapper, [*arguments, *extra], node, naming.leaf_name(node.op_type))
 
     def _call_layer(self, node: ir.Node) -> fx.Node:
-        x = self._argument(node.inputs[0], Slot.TENSOR, node)
-        scope = scope_of(node)
+        held, scope = held_by_layer(node), scope_of(node)
+        given = filter(None, node.inputs[: len(node.inputs) - len(held)])
+        x, *states = (self._argument(value, Slot.TENSOR, node) for value in given)
         member = Member(None, naming.leaf_name(node.op_type))
-        if len(node.inputs) > 1:
+        if held:
             # The same weights in the same kind of layer are one layer, called again.
-            key = (
-                node.op_type,
-                *node.inputs[1:],
-                *(repr(a.value) for a in node.attributes.values()),
-            )
+            key = (node.op_type, *held, *(repr(a.value) for a in node.attributes.values()))
             homes = self._layers.setdefault(key, {})
             member.item = next((each.item for each in homes.values()), None)
-            member.claim = _claim_of_layer(node)
+            member.claim = node.meta[CLAIM] if CLAIM in node.meta else _claim_of_layer(node)
             member.is_state = member.is_layer = True
             # Each of the original's modules that held it holds it here.
             member = homes.setdefault(scope.path if scope and scope.from_torch else (), member)
         if member.item is None:
             member.item = self.weights.layer(node)
-        return self._node("call_module", [x], node, member)
+        arguments = [x, tuple(states)] if len(states) > 1 else [x, *states]
+        return self._node("call_module", arguments, node, member)
 
     def _node(
         self, kind: str, arguments: Sequence[Any], source: ir.Node, member: Member

@@ -1,12 +1,14 @@
 """Gives constants memory of their own, as parameters and buffers, and builds stock layers."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import onnx_ir as ir
 import torch
 from torch import nn
 
-from ..ir_tools.editing import Constant
+from ..ir_tools.editing import STOCK, Constant, is_op
+from ..ops.quantized.packed_linear import PACKED_TENSORS, PackedLinear
 
 _LAYER_TENSORS = ("weight", "bias", "running_mean", "running_var")
 _FLAGS = (
@@ -44,16 +46,20 @@ class Weights:
 
     def layer(self, node: ir.Node) -> nn.Module:
         keywords = {name: _keyword(name, given.value) for name, given in node.attributes.items()}
-        constants = {
-            name: value
-            for name, value in zip(_LAYER_TENSORS, node.inputs[1:], strict=False)
-            if isinstance(value, Constant)
-        }
+        names = PACKED_TENSORS if node.op_type == "PackedLinear" else _LAYER_TENSORS
+        held = held_by_layer(node)
+        constants = {n: v for n, v in zip(names, held, strict=False) if isinstance(v, Constant)}
         if node.op_type == "Embedding":
             keywords["_weight"] = self.stored(constants["weight"])
+        elif node.op_type == "PackedLinear":
+            shapes = {name: tuple(each.data.shape) for name, each in constants.items()}
+            keywords.update(bias=shapes.pop("bias", None) is not None, shapes=shapes)
         elif constants:
             keywords["device"] = "meta"  # Skips the random initialisation.
-        layer: nn.Module = getattr(nn, node.op_type)(**keywords)
+        layer: nn.Module = getattr(nn, node.op_type, PackedLinear)(**keywords)
+        if isinstance(layer, nn.RNNBase):
+            weights = (value for value in held if isinstance(value, Constant))
+            constants = dict(zip(layer._flat_weights_names, weights, strict=True))
         for name, constant in constants.items():
             # Statistics change in place while training, so no two layers share them.
             is_statistic = name.startswith("running_")
@@ -66,7 +72,18 @@ class Weights:
                 layer.register_buffer(name, tensor)
         if "running_mean" in constants:
             layer.num_batches_tracked = torch.tensor(0, device=self.device)
+        if isinstance(layer, nn.RNNBase):
+            layer._init_flat_weights()
         return layer
+
+
+def held_by_layer(node: ir.Node) -> Sequence[ir.Value | None]:
+    """A recurrent layer's weights follow its two initial states."""
+    return node.inputs[3 if is_recurrent(node) else 1 :]
+
+
+def is_recurrent(node: ir.Node) -> bool:
+    return is_op(node, "RNN", "GRU", "LSTM", domain=STOCK)
 
 
 def _keyword(name: str, value: Any) -> Any:

@@ -45,6 +45,9 @@ class _Nodes(Operators):
         count = attributes.pop("outputs", None)
         values = [self._value(each, inputs[0]) for each in inputs]
         node = self._out.add_node(op_type, values, attributes, domain=domain, outputs=count or 1)
+        folder, slash, _ = (self._out.origin.name if self._out.origin else "").rpartition("/")
+        if slash:  # The name holds the scope.
+            node.name = f"{folder}/{op_type}"
         return node.outputs[0] if count is None else tuple(node.outputs)
 
     def _value(self, given: Any, first: Any) -> Any:

@@ -11,6 +11,15 @@ from ..module.expansion.table import Operators
 from ..module.origin import ORIGIN, Origin
 from ..ops.registry import built_in
 
+_EXPANDED = "expanded"
+
+
+def remove_unread_steps(graph: fx.Graph) -> None:
+    """A layer gives all its results, such as an LSTM's last states, even if none reads them."""
+    for node in reversed(graph.nodes):
+        if node.meta.pop(_EXPANDED, False) and not node.users:
+            graph.erase_node(node)
+
 
 class Steps(Operators):
     """`copy` gives the optimized module's own copy of a tensor."""
@@ -23,6 +32,8 @@ class Steps(Operators):
 
     def add(self, op_type: str, *inputs: Any, domain: str = "", **attributes: Any) -> Any:
         keywords = {name: value for name, value in attributes.items() if value is not None}
+        while inputs[-1] is None:
+            inputs = inputs[:-1]
         node = self._step(built_in()[domain, op_type](**keywords).eval(), *inputs)
         if "outputs" not in keywords:
             return node
@@ -38,5 +49,5 @@ class Steps(Operators):
 
     def _step(self, target: Any, *args: Any) -> fx.Node:
         node = self._graph.create_node("call_function", target, args, name="step")
-        node.meta[ORIGIN] = self._origin
+        node.meta[ORIGIN], node.meta[_EXPANDED] = self._origin, True
         return node

@@ -21,7 +21,7 @@ from ..ops.base import BUILT_IN, Op
 from ..ops.dtypes import NATIVE
 from ..ops.tensor.shapes import Identity
 from ..reading.value_types import TensorType
-from .expanding import Steps
+from .expanding import Steps, remove_unread_steps
 from .graph import Foreign
 from .replay.listing import linked
 from .value_types import TYPE, Type
@@ -65,6 +65,7 @@ class Flattener:
                 op, target = "call_function", self._callee(module, node)
             values[node] = made = graph.create_node(op, target, args, kwargs, name="step")
             made.meta[ORIGIN] = node.meta.get(ORIGIN)
+        remove_unread_steps(graph)
         if isinstance(module, ConvertedModule):
             for given, node in zip(
                 module._inputs(), graph.find_nodes(op="placeholder"), strict=True

@@ -27,6 +27,7 @@ from .inference import infer_types
 from .inlining import inline_functions
 from .interface import corrected_signature, declared_signature, keep_weights_out_of_inputs
 from .layers.recognition import recognise_layers, recognise_scoped_layers
+from .layers.recurrent.replacing import recognise_recurrent_layers
 from .layout import put_channels_last
 from .scopes import assign_scopes, note_symbols
 from .shared_memory import copy_shared_results
@@ -104,6 +105,7 @@ def refine(graph: ir.Graph) -> None:
     untie_equal_weights(graph)
     recover_layers(graph)
     settle_weights(graph)
+    recognise_recurrent_layers(graph)
     recognise_scoped_layers(graph)
     follow_edits(graph)
     put_channels_last(graph)

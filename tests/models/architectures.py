@@ -46,6 +46,19 @@ class Image(Hidden):
         return self.model(pixels).last_hidden_state
 
 
+class Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(50, 8)
+        self.lstm = nn.LSTM(8, 4, 2, batch_first=True, bidirectional=True)
+        self.mix = nn.Sequential(nn.Linear(8, 12), nn.GELU(), nn.Linear(12, 8))
+        self.gru = nn.GRU(8, 6, batch_first=True)
+
+    def forward(self, ids, mask):
+        words, _ = self.lstm(self.embedding(ids) * mask[..., None])
+        return self.gru(self.mix(words))[0]
+
+
 SMALL = {
     "hidden_size": 16,
     "num_hidden_layers": 2,
@@ -95,6 +108,7 @@ ARCHITECTURES = {
     "llama": Architecture(
         lambda: Text("llama", num_key_value_heads=1, **SMALL, **WORDS), "model.layers.1.mlp", True
     ),
+    "tagger": Architecture(Tagger, "mix", True),
     "dinov2": Architecture(
         lambda: Image("dinov2", image_size=32, patch_size=8, **SMALL), "model.encoder.layer.1"
     ),

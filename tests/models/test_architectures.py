@@ -2,7 +2,10 @@
 
 import copy
 import io
+import subprocess
+import sys
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -145,3 +148,31 @@ def test_it_behaves_like_the_original(name, exporter, tmp_path):
         check_tracers(pair)
         if not pair.architecture.is_text:
             check_attributions(pair)
+
+
+@pytest.mark.parametrize(("name", "layer"), [("resnet", "layer1"), ("efficientnet", "blocks.0")])
+def test_grad_cam_agrees(name, layer, tmp_path):
+    cam = pytest.importorskip("pytorch_grad_cam", reason="needs the package grad-cam")
+    pair = Pair(name, exported(name, False, tmp_path / "model.onnx"))
+    for method in (cam.GradCAM, cam.LayerCAM):
+        maps = []
+        for model in pair.copies():
+            with method(model, [model.get_submodule(layer)]) as explain:
+                maps.append(torch.from_numpy(explain(*pair.inputs, targets=None)))
+        assert maps[1].std() > 0
+        torch.testing.assert_close(*maps, rtol=0, atol=1e-3)
+
+
+@pytest.mark.exhaustive
+def test_fsdp2_gives_the_original_s_gradients(tmp_path):
+    names = ("convnext", "tagger")
+    for name in names:
+        exported(name, False, tmp_path / f"{name}.onnx")
+    command = [sys.executable, "-m", "tests.models.sharded", str(tmp_path)]
+    root = Path(__file__).parents[2]
+    ranks = [subprocess.Popen([*command, str(rank), *names], cwd=root) for rank in range(2)]
+    try:
+        assert [rank.wait(240) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()

@@ -27,12 +27,16 @@ def gradients(model):
     return {name: g.full_tensor() if isinstance(g, DTensor) else g for name, g in found.items()}
 
 
-def main(path, folder, rank):
+def join(folder, rank):
     # The ranks meet through a file, and talk over the loopback interface alone.
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
     options = {"rank": rank, "world_size": 2, "timeout": timedelta(seconds=120)}
     distributed.init_process_group("gloo", f"file://{folder}/store", **options)
+
+
+def main(path, folder, rank):
+    join(folder, rank)
     alone = bridge.convert(path)
     replicated, sharded = copy.deepcopy(alone), copy.deepcopy(alone)
     backward(alone, slice(None))

@@ -62,6 +62,11 @@ class Recurrent(Op):
             for group in self._activations
         ]
 
+    def torch_activation(self) -> str | None:
+        """The first activation, if one of torch's layers can compute every direction."""
+        names = {group[0].name for group in self._activations}
+        return names.pop() if all(self._fuses) and len(names) == 1 else None
+
     def has_kernel(self, activations: tuple[str, ...]) -> bool:
         raise NotImplementedError
 
@@ -144,7 +149,8 @@ class Recurrent(Op):
                 return eager(cell, x, state, lengths, fuses)  # type: ignore[no-any-return]
             is_open = torch.compiler.is_dynamo_compiling() or capturing.is_symbolic(steps)
         if fuses and not is_open and not torch._C._are_functorch_transforms_active():
-            y, *last = self.kernel(cell, x, tuple(part.unsqueeze(0) for part in state))
+            # cuDNN takes only contiguous states.
+            y, *last = self.kernel(cell, x, tuple(part.contiguous()[None] for part in state))
             if lengths is None:
                 return y, *(part.squeeze(0) for part in last)
             histories = [y]

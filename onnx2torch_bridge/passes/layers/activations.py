@@ -14,8 +14,7 @@ from ...ir_tools.editing import (
     rank,
 )
 from ...ops.dtypes import DOUBLE
-from ..scopes import scope_of
-from .recognition import as_typed, become_layer, is_float, layer_rule
+from .recognition import are_together, as_typed, become_layer, is_float, layer_rule
 
 _PLAIN = {
     "Relu": "ReLU",
@@ -45,19 +44,15 @@ def _gated(gate: ir.Node, x: ir.Value | None, layer: str) -> bool:
     ((product, index),) = uses
     if not (is_op(product, "Mul") and product.inputs[1 - index] is x):
         return False
-    if are_together := _are_together(gate, product):
+    if is_one := are_together(gate, product):
         become_layer(product, layer, x)
-    return are_together
-
-
-def _are_together(first: ir.Node, second: ir.Node) -> bool:
-    return first.graph is second.graph and scope_of(first) == scope_of(second)
+    return is_one
 
 
 def _is_mish(tanh: ir.Node) -> bool:
     x = tanh.inputs[0]
     softplus = x.producer() if x and len(x.uses()) == 1 else None
-    if not (softplus and is_op(softplus, "Softplus") and _are_together(softplus, tanh)):
+    if not (softplus and is_op(softplus, "Softplus") and are_together(softplus, tanh)):
         return False
     return _is_unary(softplus) and _gated(tanh, softplus.inputs[0], "Mish")
 

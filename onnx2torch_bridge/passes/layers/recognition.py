@@ -8,18 +8,21 @@ import numpy as np
 import onnx_ir as ir
 
 from ...ir_tools.cleanup import remove_unused_nodes
-from ...ir_tools.editing import STOCK, Constant, Rewrite, element_type, is_op, walk
+from ...ir_tools.editing import STOCK, Constant, Rewrite, element_type, is_custom, walk
 from ...ops.dtypes import STANDARD_FLOATS
 from ...ops.registry import import_families
 from ..scopes import scope_of
 
 Rule = Callable[[ir.Node], None]
 
-_RULES: dict[str, Rule] = {}
-_SCOPED_RULES: dict[str, Rule] = {}
+CLAIM = "claim"
+"""The key in a layer's `meta` of its path, if its weights are not called `weight` and `bias`."""
+
+_RULES: dict[tuple[str, str], Rule] = {}
+_SCOPED_RULES: dict[tuple[str, str], Rule] = {}
 
 
-def layer_rule(*op_types: str, scoped: bool = False) -> Callable[[Rule], Rule]:
+def layer_rule(*op_types: str, domain: str = "", scoped: bool = False) -> Callable[[Rule], Rule]:
     """A rule replaces its node with one of the STOCK domain, or leaves it to its wrapper.
 
     It must leave alone any node that is malformed, so that the wrapper can refuse it. A `scoped`
@@ -27,7 +30,7 @@ def layer_rule(*op_types: str, scoped: bool = False) -> Callable[[Rule], Rule]:
     """
 
     def register(rule: Rule) -> Rule:
-        (_SCOPED_RULES if scoped else _RULES).update(dict.fromkeys(op_types, rule))
+        (_SCOPED_RULES if scoped else _RULES).update({(domain, name): rule for name in op_types})
         return rule
 
     return register
@@ -38,11 +41,11 @@ def _import_rules() -> None:
     import_families(__file__, __package__)
 
 
-def _apply(rules: dict[str, Rule], graph: ir.Graph) -> None:
+def _apply(rules: dict[tuple[str, str], Rule], graph: ir.Graph) -> None:
     _import_rules()
     for node in walk(graph):
-        if node.op_type in rules and is_op(node, node.op_type):
-            rules[node.op_type](node)
+        if (rule := rules.get((node.domain, node.op_type))) and not is_custom(node):
+            rule(node)
 
 
 def recognise_layers(graph: ir.Graph) -> None:
@@ -67,6 +70,12 @@ def is_weight(value: ir.Value | None, rank: int | None = None) -> TypeGuard[Cons
 
 def is_float(value: ir.Value | None) -> bool:
     return element_type(value) in STANDARD_FLOATS
+
+
+def are_together(first: ir.Node, second: ir.Node) -> bool:
+    """Whether one module may have run both."""
+    scopes = scope_of(first), scope_of(second)
+    return first.graph is second.graph and (None in scopes or scopes[0] == scopes[1])
 
 
 def original_class(node: ir.Node) -> str:
