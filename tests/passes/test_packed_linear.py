@@ -11,6 +11,7 @@ from peft import LoraConfig, get_peft_model
 from torch import nn
 
 import onnx2torch_bridge as bridge
+from tests.codegen.test_packages import check
 from tests.helpers import assert_same, floats, make_model, run_onnxruntime
 from tests.passes.test_stock_layers import operators
 
@@ -49,6 +50,10 @@ def test_it_is_one_layer_and_goes_back_as_it_came():
     compiled = torch.compile(module, backend="eager", fullgraph=True)
     for model in (module, bridge.optimize(module), torch.fx.symbolic_trace(module), compiled):
         np.testing.assert_allclose(model(X).detach(), expected[0], rtol=1e-4, atol=1e-4)
+
+
+def test_source_builds_it(tmp_path):
+    check(bridge.convert(quantised_model()), tmp_path, X)
 
 
 def with_lora(model):

@@ -8,6 +8,7 @@ from torch import nn
 
 import onnx2torch_bridge as bridge
 from onnx2torch_bridge.ops.nn.recurrent import LSTM
+from tests.codegen.test_packages import check
 from tests.helpers import assert_same, floats, ints, make_model, run_onnxruntime, shared
 from tests.passes.test_stock_layers import operators, torch_export
 
@@ -105,6 +106,10 @@ def test_what_torch_s_layer_cannot_do_stays_a_wrapper(model, is_stock):
     assert any(type(each) is nn.LSTM for each in module.modules()) == is_stock
     results = [y.detach().numpy() for y in as_tuple(module(torch.from_numpy(x)))]
     assert_same(results, run_onnxruntime(model, {"x": x}))
+
+
+def test_source_builds_it(tmp_path):
+    check(bridge.convert(squeezed_lstm()), tmp_path, torch.randn(4, 2, 3))
 
 
 def test_a_registered_wrapper_exports_with_a_free_length():

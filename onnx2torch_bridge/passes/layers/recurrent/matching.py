@@ -8,9 +8,10 @@ import onnx_ir as ir
 from ....ir_tools.editing import element_type, input_at, is_op, walk
 from ....ir_tools.wrappers import build_wrapper
 from ....ops.nn.recurrent import Recurrent
+from ....reading.value_types import dims
 from ..recognition import are_together, is_float
 from .gates import Selection, final_readers, selections, sliced_rows
-from .surroundings import drops_directions, in_torchs_layout, is_zero
+from .surroundings import Sizes, drops_directions, in_torchs_layout, is_zero
 
 
 @dataclass
@@ -24,6 +25,11 @@ class Level:
     """In the order of torch's parameters."""
     states: list[ir.Value | None]
     """Empty where it starts from zeros."""
+    time_and_batch: Sizes
+
+    def results(self) -> list[ir.Node]:
+        """The nodes that give its Y as torch's layer does."""
+        return in_torchs_layout(self.node.outputs[0], (*self.time_and_batch, self.width))
 
     @property
     def directions(self) -> int:
@@ -49,6 +55,7 @@ def stacks(graph: ir.Graph) -> list[list[Level]]:
     while levels:
         stack = [levels.pop(next(iter(levels)))]
         while following := _next_level(stack, levels):
+            following.time_and_batch = stack[0].time_and_batch
             stack.append(levels.pop(following.node))
         result.append(stack)
     return result
@@ -98,14 +105,15 @@ def _level(node: ir.Node) -> Level | None:
         for weight in (inner[side], outer[side], *biases[2 * side : 2 * side + 2])
     ]
     keywords = {"hidden_size": hidden, "bias": b is not None, "bidirectional": directions == 2}
+    sizes = (*((x and dims(x.shape)) or ()), None, None)
     nonlinearity = {"nonlinearity": activation} if node.op_type == "RNN" else {}
-    return Level(node, keywords | nonlinearity, weights, states)
+    return Level(node, keywords | nonlinearity, weights, states, sizes[:2])
 
 
 def _next_level(stack: list[Level], levels: dict[ir.Node, Level]) -> Level | None:
     last = stack[-1]
     y = last.node.outputs[0]
-    merged = in_torchs_layout(y, last.width)
+    merged = last.results()
     if len(merged) != 1 or len(y.uses()) != 1 or len(merged[0].outputs[0].uses()) != 1:
         return None
     ((reader, index),) = merged[0].outputs[0].uses()

@@ -9,7 +9,7 @@ from ....ops.base import BRIDGE
 from ...scopes import scope_of
 from ..recognition import CLAIM, are_together
 from .matching import Level, stacked_state, stacks
-from .surroundings import SWAP_TIME_AND_BATCH, in_torchs_layout, is_transpose, last_step_taker
+from .surroundings import SWAP_TIME_AND_BATCH, is_transpose, last_step_taker
 
 
 def recognise_recurrent_layers(graph: ir.Graph) -> None:
@@ -69,7 +69,7 @@ def _hand_on_steps(level: Level, y: ir.Value, *, batch_first: bool) -> None:
     """Gives the readers of the last level's Y the layer's result, in the layout that each wants."""
     rewrite, old = Rewrite(level.node), level.node.outputs[0]
     by_time = rewrite.add("Transpose", y, perm=SWAP_TIME_AND_BATCH) if batch_first else y
-    for merged in in_torchs_layout(old, level.width):
+    for merged in level.results():
         for reader, _ in merged.outputs[0].uses():
             if batch_first and is_transpose(reader, SWAP_TIME_AND_BATCH):
                 Rewrite(reader).replace(y)

@@ -4,7 +4,10 @@ import onnx_ir as ir
 
 from ....ir_tools.editing import Constant, attribute, input_at, is_op, literal
 from ....ir_tools.wrappers import attribute_value
+from ....reading.value_types import Dim
 from .gates import sliced_rows
+
+Sizes = tuple[Dim, ...]
 
 SWAP_TIME_AND_BATCH = (1, 0, 2)
 _DIRECTIONS_AFTER_BATCH = (0, 2, 1, 3)
@@ -37,18 +40,18 @@ def drops_directions(node: ir.Node, directions: int) -> bool:
     return (is_squeeze and directions == 1) or is_transpose(node, _DIRECTIONS_AFTER_BATCH)
 
 
-def in_torchs_layout(y: ir.Value, width: int) -> list[ir.Node]:
-    """The nodes that give Y as (time, batch, width). All its readers drop the directions."""
+def in_torchs_layout(y: ir.Value, shape: Sizes) -> list[ir.Node]:
+    """The nodes that give Y in this shape: (time, batch, width). All its readers drop the directions."""
     found = []
     for reader, _ in y.uses():
         if is_op(reader, "Squeeze"):
             found.append(reader)
         else:
-            found += [n for n, i in reader.outputs[0].uses() if not i and _merges_last(n, width)]
+            found += [n for n, i in reader.outputs[0].uses() if not i and _merges_last(n, shape)]
     return found
 
 
-def _merges_last(node: ir.Node, width: int) -> bool:
+def _merges_last(node: ir.Node, shape: Sizes) -> bool:
     """Whether it is a Reshape from four axes to three that keeps the first two."""
     x, target = node.inputs[0], input_at(node, 1)
     if not is_op(node, "Reshape") or x is None or target is None:
@@ -59,14 +62,13 @@ def _merges_last(node: ir.Node, width: int) -> bool:
         sizes = [size for part in joined.inputs for size in literal(part) or [part]]
     if not isinstance(sizes, list) or len(sizes) != 3:
         return False
-    kept = [_keeps(node, sizes[axis], x, axis) for axis in range(2)]
-    return all(kept) or (any(kept) and sizes[2] == width)
+    kept = [sizes[axis] == shape[axis] or _copies(node, sizes[axis], x, axis) for axis in range(2)]
+    return all(kept) or (any(kept) and sizes[2] == shape[2])
 
 
-def _keeps(reshape: ir.Node, size: int | ir.Value, x: ir.Value, axis: int) -> bool:
+def _copies(reshape: ir.Node, size: int | ir.Value, x: ir.Value, axis: int) -> bool:
     if isinstance(size, int):
-        is_copied = size == 0 and not attribute(reshape, "allowzero", 0)
-        return is_copied or (x.shape is not None and x.shape[axis] == size)
+        return size == 0 and not attribute(reshape, "allowzero", 0)
     picker = size.producer()
     if picker is None or sliced_rows(picker) != range(axis, axis + 1):
         return False
