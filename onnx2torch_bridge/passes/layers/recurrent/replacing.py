@@ -44,7 +44,7 @@ def _replace(stack: list[Level]) -> None:
     path = path_of_tensor(first.weights[0].constant.original_name)
     layer.meta[CLAIM] = path[:-1] if path[-1:] == ("weight_ih_l0",) else ()
     for value in layer.outputs:
-        value.type, value.shape = x and x.type, ir.Shape([None] * 3)
+        value.type, value.shape = x.type if x else None, ir.Shape([None] * 3)
     _hand_on_steps(stack[-1], layer.outputs[0], batch_first=swap is not None)
     for index in range(1, len(layer.outputs)):
         _hand_on_final_state(stack, index, layer.outputs[index])

@@ -41,7 +41,7 @@ def drops_directions(node: ir.Node, directions: int) -> bool:
 
 
 def in_torchs_layout(y: ir.Value, shape: Sizes) -> list[ir.Node]:
-    """The nodes that give Y in this shape: (time, batch, width). All its readers drop the directions."""
+    """The nodes that give Y as (time, batch, width). All its readers drop the directions."""
     found = []
     for reader, _ in y.uses():
         if is_op(reader, "Squeeze"):
