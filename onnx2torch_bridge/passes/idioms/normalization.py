@@ -6,7 +6,16 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from ...ir_tools.editing import Constant, Rewrite, attribute, element_type, is_op, literal, rank
+from ...ir_tools.editing import (
+    Constant,
+    Rewrite,
+    Role,
+    attribute,
+    element_type,
+    is_op,
+    literal,
+    rank,
+)
 from ...ops.dtypes import BFLOAT16, FLOAT, FLOAT16, torch_dtype
 from ..fusions.matching import Match, is_overridden, number
 from ..layers.recognition import is_weight
@@ -85,7 +94,7 @@ def _search(
 def _batch_norm(editor: Editor, root: ir.Node, variance: Constant, epsilon: float) -> None:
     own = tuple(variance.data.shape)
     long_axes = [axis - len(own) for axis, size in enumerate(own) if size > 1]
-    if len(long_axes) != 1 or epsilon <= 0:
+    if len(long_axes) != 1 or epsilon <= 0 or variance.given_role is Role.PARAMETER:
         return
     nodes, nearby = [root], {}
     for _ in range(4):
@@ -99,7 +108,7 @@ def _batch_norm(editor: Editor, root: ir.Node, variance: Constant, epsilon: floa
         channels = len(shape) + long_axes[0]
         if channels < 1 or len(own) > len(shape) or shape[channels] != own[long_axes[0]]:
             continue
-        for mean in means:
+        for mean in (each for each in means if each.given_role is not Role.PARAMETER):
             known: dict[ir.Value, Terms] = {x: {(x,): 1}, mean: {(mean,): 1}}
             standardised = times(plus(known[x], known[mean], -1), {(root.outputs[0],): 1})
             search = Search(

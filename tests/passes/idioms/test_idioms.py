@@ -52,6 +52,8 @@ def test_a_batch_norm_with_its_statistics(shape, is_multiplied_out):
     assert [name for name in g.check(y) if name != "Transpose"] == ["BatchNorm1d"]
     state = bridge.convert(g.model(y)).state_dict()
     assert_same(state["batch_norm.running_var"].numpy(), variance.flatten())
+    for name in (name for name, data in g.weights.items() if np.array_equal(data, mean)):
+        assert len(list(bridge.convert(g.model(y), trainable={name: True}).parameters())) == 3
 
 
 @pytest.mark.parametrize(
