@@ -14,6 +14,9 @@ from .. import torch_internals
 
 Values = Sequence[Any]
 
+_SCAN_LOSES_GRADIENTS = torch.__version__ < "2.14"
+"""Its backward pass skips a state or source that does not require a gradient at the start."""
+
 
 def is_traced() -> bool:
     """torch.compiler.is_compiling is also true in a thread that runs while another compiles."""
@@ -88,10 +91,19 @@ def scan(
         following, results = step(carried[:count], elements)
         return copies(following or carried), copies(results)
 
+    if _SCAN_LOSES_GRADIENTS and torch.is_grad_enabled():
+        following, results = step(state, [source[0] for source in sources])
+        state, sources = (_tied_to((*following, *results), each) for each in (state, sources))
     # torch's scan must have something to carry.
     start = copies(state or [torch.zeros(())])
     last, stacked = torch_internals.scan(combine, start, copies(sources))
     return last[:count], stacked
+
+
+def _tied_to(others: Values, values: Values) -> Values:
+    """The same values. The floats among them require a gradient if any of `others` does."""
+    zeros = [other.flatten()[:0].sum() for other in others if other.requires_grad]
+    return [x - zeros[0].to(x.dtype) if zeros and x.is_floating_point() else x for x in values]
 
 
 def loop(

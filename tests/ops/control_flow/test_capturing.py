@@ -93,6 +93,8 @@ MODELS = {
     "halved": (scaled("part = Mul(size, factor) whole = Floor(part)", 0.5), LENGTHS),
     "sevenths": (scaled("part = Div(size, factor) whole = Ceil(part)", 7), LENGTHS),
 }
+# Otherwise torch 2.11 takes no tensor into a loop whose size was read from data.
+NEEDS_STRICT = torch.__version__ < "2.12"
 
 
 def check(run, model, calls):
@@ -120,17 +122,30 @@ def test_compiles_once(model, calls):
         check(compiled, model, calls[1:])
 
 
+@pytest.mark.parametrize("name", ["scan", pytest.param("gru", marks=pytest.mark.exhaustive)])
+def test_a_compiled_scan_passes_gradients_through_its_state(name):
+    model, calls = MODELS[name]
+    module = bridge.convert(model)
+    compiled = torch.compile(module, backend="aot_eager", fullgraph=True, dynamic=True)
+    actual, expected = (
+        torch.autograd.grad(sum(y.square().sum() for y in run(*calls[0])), [*module.parameters()])
+        for run in (compiled, module)
+    )
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_exports(name):
     model, calls = MODELS[name]
     module = bridge.convert(model)
-    program = torch.export.export(module, calls[0], dynamic_shapes=module.dynamic_shapes)
+    shapes, strict = module.dynamic_shapes, name == "break" and NEEDS_STRICT
+    program = torch.export.export(module, calls[0], dynamic_shapes=shapes, strict=strict)
     check(program.module(), model, calls)
 
 
 def test_an_exported_loop_can_take_no_steps():
     model, calls = MODELS["break"]
-    exported = torch.export.export(bridge.convert(model), calls[0]).module()
+    exported = torch.export.export(bridge.convert(model), calls[0], strict=NEEDS_STRICT).module()
     check(exported, model, [given(0, True, [3.0, 9.0])])
 
 
