@@ -1,6 +1,6 @@
 """Turns what a program feeds into what the module takes. As in onnxruntime, types must match."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,13 +15,16 @@ from ..reading.value_types import MapType, OptionalType, SequenceType, TensorTyp
 from .devices import CPU
 from .element_types import NUMPY_DTYPES, element_type_of, tensor_type_text, type_text
 from .errors import Fail, InvalidArgument, StatusError
+from .lookups import Lookup
 from .values import OrtValue
 
 Reader = Callable[[Any], Any]
 
 
-def reader_for(name: str, kind: ValueType, device: torch.device) -> Reader:
-    general = partial(_read, name, kind, device)
+def reader_for(
+    name: str, kind: ValueType, device: torch.device, lookups: Sequence[Lookup]
+) -> Reader:
+    general = partial(_read, name, kind, device, lookups=lookups)
     if not isinstance(kind, TensorType) or kind.element_type not in NUMPY_DTYPES or device != CPU:
         return general
     dtype = NUMPY_DTYPES[kind.element_type]
@@ -46,7 +49,9 @@ def holds_tensors(feed: Mapping[str, Any]) -> bool:
     return False
 
 
-def _read(name: str, kind: ValueType, device: torch.device, value: Any) -> Any:
+def _read(
+    name: str, kind: ValueType, device: torch.device, value: Any, lookups: Sequence[Lookup] = ()
+) -> Any:
     if isinstance(value, OrtValue):
         if isinstance(kind, TensorType) and value.is_tensor() and value.has_value():
             _check_element_type(name, kind, value.element_type())
@@ -64,7 +69,11 @@ def _read(name: str, kind: ValueType, device: torch.device, value: Any) -> Any:
             raise _mismatch(name, kind, value)
         return dict(value)
     data = _read_tensor(name, kind, value)
-    return data.to(device) if isinstance(data, Tensor) else data
+    if not isinstance(data, Tensor):
+        return data
+    for lookup in lookups if data.is_cpu else ():
+        lookup.check(data)
+    return data.to(device)
 
 
 def _read_tensor(name: str, kind: TensorType, value: Any) -> Any:

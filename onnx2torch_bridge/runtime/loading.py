@@ -29,6 +29,7 @@ from .errors import (
     StatusError,
     unsupported,
 )
+from .lookups import Lookup, lookups_by_input
 from .model import LoadedModel
 from .options import SessionOptions
 
@@ -52,17 +53,18 @@ def load(source: str | bytes, options: SessionOptions, device: torch.device) -> 
 
 def _build(
     source: str | bytes, options: SessionOptions, device: torch.device, fed: frozenset[str]
-) -> OptimizedModule:
+) -> tuple[OptimizedModule, dict[str, list[Lookup]]]:
     # Graphs hold their weights in reference cycles. With the collector off they stay among its
     # young objects, and can be freed without a scan of everything that torch has made.
     with converting():
         folder = options._entries.get(_DATA_FOLDER)
         module = convert(_edited(source, options, fed), device=device, base_dir=folder)
+        lookups = {} if device.type == "cpu" else lookups_by_input(module)
         gc.collect(0)
         optimized = optimize(module)
         del module
         gc.collect(1)
-    return optimized
+    return optimized, lookups
 
 
 def _check_options(options: SessionOptions, device: torch.device) -> None:

@@ -18,6 +18,7 @@ from .devices import CPU
 from .element_types import NUMPY_DTYPES
 from .errors import Fail, InvalidArgument, StatusError
 from .feeds import reader_for
+from .lookups import Lookup
 from .options import RunOptions
 from .profiling import Profile
 
@@ -27,12 +28,12 @@ _BAD_INDEX = re.compile("out of (range|bounds)")
 class LoadedModel:
     def __init__(
         self,
-        build: Callable[[frozenset[str]], Any],
+        build: Callable[[frozenset[str]], tuple[Any, dict[str, list[Lookup]]]],
         header: onnx.ModelProto,
         device: torch.device,
     ) -> None:
         """`build` makes the optimized module, with the named initializers turned into inputs."""
-        module = build(frozenset())
+        module, lookups = build(frozenset())
         signature: Signature = module.signature
         self._module = module
         self._module_taking = lru_cache(maxsize=1)(build)
@@ -47,7 +48,8 @@ class LoadedModel:
         self.outputs = node_args(signature.output_names, signature.outputs, header.graph.output)
         self.metadata = metadata_of(module.onnx_info, header)
         self._readers = {
-            name: reader_for(name, kind, device) for name, kind in self.input_types.items()
+            name: reader_for(name, kind, device, lookups.get(name, ()))
+            for name, kind in self.input_types.items()
         }
         self._positional = [(name, self._readers[name]) for name in signature.inputs]
         self._required = {
@@ -112,7 +114,7 @@ class LoadedModel:
     def _run_overriding(self, values: list[Any], overrides: dict[str, Any]) -> Any:
         # The module has packed a layer's weights, so feeding one takes a module of its own.
         weights = self._fixed_weights.intersection(overrides)
-        module = self._module_taking(weights) if weights else self._module
+        module = self._module_taking(weights)[0] if weights else self._module
         return module.forward(**dict(zip(self.signature.inputs, values, strict=True)), **overrides)
 
     def _overrides(self, feed: Mapping[str, Any]) -> dict[str, Any]:
