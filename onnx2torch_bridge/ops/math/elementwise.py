@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..base import MICROSOFT, Elementwise, Slot, check_choice, op
-from ..precision import as_real, saturated, widened
+from ..precision import on_reals, saturated, widened
 from ..torch_calls import TorchCall, torch_call
 from . import unsigned
 from .unsigned import SIGNED, in_order, on_bits, to_bits
@@ -126,7 +126,7 @@ class Erf(Elementwise):
     def forward(self, input: Tensor) -> Tensor:
         if input.is_floating_point():
             return input.erf()
-        return as_real(input).erf().to(input.dtype)  # Opset 9 took integers.
+        return on_reals(torch.erf, input)  # Opset 9 took integers.
 
 
 @op
@@ -195,10 +195,13 @@ class Pow(Elementwise):
         if base.dtype == exponent.dtype:
             return torch.pow(base, exponent)
         if base.is_floating_point() or exponent.is_floating_point():
-            x, y = as_real(base), as_real(exponent)
-            common = torch.promote_types(x.dtype, y.dtype)
-            return torch.pow(x.to(common), y.to(common)).to(base.dtype)
+            return on_reals(_power_in_wider_type, base, exponent)
         return torch.pow(base.long(), exponent.long()).to(base.dtype)
+
+
+def _power_in_wider_type(base: Tensor, exponent: Tensor) -> Tensor:
+    common = torch.promote_types(base.dtype, exponent.dtype)
+    return torch.pow(base.to(common), exponent.to(common))
 
 
 @op

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..base import MICROSOFT, Op, check_choice, op
 from ..nn import activations
-from ..precision import widened
+from ..precision import widened, with_float64
 
 
 def integer_matmul(a: Tensor, b: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -17,13 +17,13 @@ def integer_matmul(a: Tensor, b: Tensor, dtype: torch.dtype | None = None) -> Te
 
     Operands of up to 16 bits cost one float64 product, so pass the narrowest type that holds them.
     """
-    return _exact_product(torch.matmul, a, b, a.shape[-1], dtype or a.dtype)
+    return with_float64(_exact_product, a, b, torch.matmul, a.shape[-1], dtype or a.dtype)
 
 
 def _exact_product(
-    product: Callable[[Tensor, Tensor], Tensor],
     a: Tensor,
     b: Tensor,
+    product: Callable[[Tensor, Tensor], Tensor],
     terms: int,
     dtype: torch.dtype,
 ) -> Tensor:
@@ -86,15 +86,16 @@ class Gemm(Op):
         a, b = _transposed(a, self.transA), _transposed(b, self.transB)
         c = c if self.beta else None
         if not a.is_floating_point():
-            return self._on_integers(integer_matmul(a, b), c)
+            return with_float64(self._on_integers, a, b, c)
         if c is None:
             return _scaled_matmul(a, b, self.alpha)
         if a.ndim == 2:
             return torch.addmm(c, a, b, beta=self.beta, alpha=self.alpha)
         return torch.add(_scaled_matmul(a, b, self.alpha), c, alpha=self.beta)
 
-    def _on_integers(self, product: Tensor, c: Tensor | None) -> Tensor:
+    def _on_integers(self, a: Tensor, b: Tensor, c: Tensor | None) -> Tensor:
         """Exact for whole factors; fractions are applied in float64 and rounded toward zero."""
+        product = integer_matmul(a, b)
         if self.alpha % 1 == 0 and self.beta % 1 == 0:
             result = product.long() * int(self.alpha)
             result = result if c is None else result + c.long() * int(self.beta)
@@ -182,9 +183,9 @@ class Einsum(Op):
     def forward(self, *inputs: Tensor) -> Tensor:
         if inputs[0].is_floating_point():
             return torch.einsum(self._equation, *inputs)
-        return self._on_integers(inputs)
+        return with_float64(self._on_integers, *inputs)
 
-    def _on_integers(self, inputs: tuple[Tensor, ...]) -> Tensor:
+    def _on_integers(self, *inputs: Tensor) -> Tensor:
         """Multiplies from left to right, summing over each axis once nothing else has it."""
         dtype = inputs[0].dtype
         total, held = inputs[0].new_ones((), dtype=torch.int64), ""
@@ -194,7 +195,7 @@ class Einsum(Op):
             x = torch.einsum(f"{term}->{own}", input.long())
             kept = _shared_axes(held + own, later)
             product = partial(torch.einsum, f"{held},{own}->{kept}")
-            total = _exact_product(product, total, x, x.numel(), torch.int64) if index else x
+            total = _exact_product(total, x, product, x.numel(), torch.int64) if index else x
             held = kept
         return torch.einsum(f"{held}->{self._result}", total).to(dtype)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..base import BRIDGE, HostInt, HostInts, Op, op
-from ..precision import as_real, widened
+from ..precision import on_reals, widened
 from .unsigned import SIGNED, from_bits, from_ordered, to_bits, to_ordered
 
 Axes = tuple[int, ...]
@@ -91,8 +91,7 @@ class ReduceL1(Reduction):
 @op
 class ReduceL2(Reduction):
     def reduce(self, data: Tensor, axes: Axes, keep: bool) -> Tensor:
-        norm: Tensor = torch.linalg.vector_norm(as_real(data), 2, axes, keep)
-        return norm.to(data.dtype)
+        return on_reals(lambda x: torch.linalg.vector_norm(x, 2, axes, keep), data)
 
 
 @op
@@ -105,13 +104,13 @@ class ReduceSumSquare(Reduction):
 @op
 class ReduceLogSum(Reduction):
     def reduce(self, data: Tensor, axes: Axes, keep: bool) -> Tensor:
-        return as_real(data).sum(axes, keep).log().to(data.dtype)
+        return on_reals(lambda x: x.sum(axes, keep).log(), data)
 
 
 @op
 class ReduceLogSumExp(Reduction):
     def reduce(self, data: Tensor, axes: Axes, keep: bool) -> Tensor:
-        return as_real(data).logsumexp(axes, keep).to(data.dtype)
+        return on_reals(lambda x: x.logsumexp(axes, keep), data)
 
 
 class _ReduceExtreme(Reduction):

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..base import Fixed, HostFloat, HostInt, Op, Placed, op
 from ..dtypes import FLOAT
+from ..precision import has_float64, with_float64
 from ..vision.interpolation import working_dtype
 
 
@@ -64,6 +65,11 @@ class STFT(Op):
         window: Fixed | None = None,
         frame_length: HostInt | None = None,
     ) -> Tensor:
+        return with_float64(self._spectra, signal, frame_step, window, frame_length)
+
+    def _spectra(
+        self, signal: Tensor, frame_step: int, window: Tensor | None, frame_length: int | None
+    ) -> Tensor:
         # torch's exporter leaves out the last axis of a real signal.
         parts = signal.unsqueeze(2) if signal.ndim == 2 else signal
         # float32 rounds a steady frame's faint bins to 0, and vocoders divide by them for a phase.
@@ -91,11 +97,13 @@ class _Table(Placed):
         self.place(self.output_datatype)
 
     def count(self, size: int) -> Tensor:
-        return torch.arange(size, dtype=torch.float64, device=self.anchor.device)
+        device = self.anchor.device if has_float64(self.anchor.device) else "cpu"
+        return torch.arange(size, dtype=torch.float64, device=device)
 
     def cast(self, values: Tensor) -> Tensor:
         # By way of float32, a peak that is a hair under 1 is not truncated to 0.
-        return (values if self.made_dtype.is_floating_point else values.float()).to(self.made_dtype)
+        table = values if self.made_dtype.is_floating_point else values.float()
+        return table.to(self.made_dtype).to(self.anchor.device)
 
 
 class _Window(_Table):

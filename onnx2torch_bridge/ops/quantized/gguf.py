@@ -171,7 +171,9 @@ def _twice_float4(codes: Tensor) -> Tensor:
 
 
 def _mxfp4(b: Tensor) -> Tensor:
-    half_scale = ((b[:, :1].long() + (1023 - 128)) << 52).view(torch.float64).float()
+    code = b[:, :1].int()
+    # The bits of 2 ** (code - 128), which is subnormal for the two lowest codes.
+    half_scale = torch.where(code < 2, (code + 1) << 21, (code - 1) << 23).view(torch.float32)
     return half_scale * _twice_float4(_fields(b[:, 1:], 4, 16))
 
 

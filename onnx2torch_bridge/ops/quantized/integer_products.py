@@ -2,11 +2,11 @@
 
 torch's integer matmul and convolution wrap in the input's type on the CPU, and do not exist on
 CUDA. float64 holds every such sum exactly, so it is the rule; two faster ways serve where they
-are exact too.
+are exact too. A device without float64 adds up short float32 products.
 """
 
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, reduce
 from math import prod
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 from ..nn.convolution import CONVOLUTIONS, row_major
 from ..nn.kernel_faults import needs_row_major, sums_bytes_exactly
 from ..nn.windows import Window
+from ..precision import has_float64
 from ..torch_internals import constant_while_compiling, has_int8_matmul, int8_matmul
 from .quantization import centred, spread
 
@@ -62,8 +63,18 @@ def matmul(a: Tensor, a_zero: Tensor | None, b: Tensor, b_zero: Tensor | None) -
     b_zero = None if b_zero is None else by_column(b_zero)
     if b.ndim == 2 and _suits_int8_kernel(a, b) and not _goes_to_onnx():
         return _int8_matmul(*_signed(a, a_zero), *_signed(b, b_zero))
+    is_float8 = a.is_floating_point() or b.is_floating_point()
+    if not has_float64(a.device) and not is_float8:
+        return _matmul_in_parts(centred(a, a_zero), centred(b, b_zero))
     product = centred(a, a_zero, torch.float64) @ centred(b, b_zero, torch.float64)
-    return product if a.is_floating_point() or b.is_floating_point() else product.long().int()
+    return product if is_float8 else product.long().int()
+
+
+def _matmul_in_parts(a: Tensor, b: Tensor) -> Tensor:
+    parts = zip(a.split(_EXACT_TERMS, -1), b.split(_EXACT_TERMS, max(b.ndim - 2, 0)), strict=True)
+    with torch.autocast(a.device.type, enabled=False):
+        total: Tensor = reduce(torch.add, ((left @ right).int() for left, right in parts))
+    return total
 
 
 def _signed(x: Tensor, zero: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -95,9 +106,9 @@ def convolve(
 ) -> Tensor:
     """As int32. The padding holds the input's zero point."""
     x_zero = x.new_zeros(()) if x_zero is None else x_zero.reshape(())
-    if groups == 1 and _suits_int8_kernel(x, w):
+    if (groups == 1 and _suits_int8_kernel(x, w)) or not has_float64(x.device):
         padded = window.pad(x ^ x_zero) ^ x_zero if window.even_padding != (0,) * window.rank else x
-        return _convolve_as_matmul(padded, x_zero, w, w_zero, window)
+        return _convolve_as_matmul(padded, x_zero, w, w_zero, window, groups)
     # Elsewhere float32 may go through Winograd's transform or an FFT, or be cast lower.
     is_direct = x.is_cpu and _has_int8_kernel() and not torch.is_autocast_enabled("cpu")
     # onnxruntime has no float64 convolution.
@@ -117,12 +128,18 @@ def convolve(
 
 
 def _convolve_as_matmul(
-    padded: Tensor, x_zero: Tensor, w: Tensor, w_zero: Tensor | None, window: Window
+    padded: Tensor, x_zero: Tensor, w: Tensor, w_zero: Tensor | None, window: Window, groups: int
 ) -> Tensor:
     counts = range(2, 2 + len(window.spatial_sizes(padded)))
     taps = range(counts.stop, counts.stop + window.rank)
     signed, x_zero = (padded, x_zero) if _goes_to_onnx() else _signed(padded, x_zero)
     patches = window.unfold(signed).permute(1, *taps, 0, *counts)
     columns = patches.flatten(0, window.rank).flatten(1)
-    y = matmul(w.flatten(1), w_zero, columns, x_zero)
+    if groups == 1:
+        y = matmul(w.flatten(1), w_zero, columns, x_zero)
+    else:
+        if w_zero is not None and w_zero.numel() > 1:
+            w_zero = w_zero.reshape(groups, -1, 1)
+        rows, columns = (each.unflatten(0, (groups, -1)) for each in (w.flatten(1), columns))
+        y = matmul(rows, w_zero, columns, x_zero).flatten(0, 1)
     return torch.unflatten(y, 1, patches.shape[1 + window.rank :]).transpose(0, 1).contiguous()

@@ -9,7 +9,7 @@ from torch.nn import functional
 from .. import dtypes
 from ..base import MICROSOFT, Fixed, Op, op
 from ..nn.pooling import AveragePool
-from ..precision import widened
+from ..precision import has_float64, widened
 from .quantization import centred, dequantize, to_levels
 
 
@@ -34,8 +34,25 @@ def _offset(zero_point: Tensor | None, like: Tensor) -> Tensor:
 
 
 def _multiply_add(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
-    """a * b + c with one rounding to float32, as in onnxruntime's kernels."""
-    return torch.addcmul(c.double(), a.double(), b.double()).float()
+    """a * b + c with one rounding to float32, as in onnxruntime's kernels. `a` has 8 bits."""
+    if has_float64(a.device):
+        return torch.addcmul(c.double(), a.double(), b.double()).float()
+    # Each half of b's mantissa gives an exact product.
+    upper = (b.view(torch.int32) & -(1 << 12)).view(torch.float32)
+    product, product_error = _sum_and_error(a * upper, a * (b - upper))
+    total, total_error = _sum_and_error(c, product)
+    rest, lost = _sum_and_error(total_error, product_error)
+    # Rounded to odd, the rest cannot make a false tie in the last sum.
+    is_inexact = lost != 0
+    toward_zero = rest.view(torch.int32) - (is_inexact & (lost.signbit() != rest.signbit())).int()
+    return total + (toward_zero | is_inexact).view(torch.float32)
+
+
+def _sum_and_error(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """The rounded sum, and exactly what the rounding lost."""
+    total = a + b
+    from_b = total - a
+    return total, (a - (total - from_b)) + (b - from_b)
 
 
 @op(domain=MICROSOFT)
@@ -55,7 +72,7 @@ class QLinearAdd(Op):
         a_zero, b_zero, c_zero = (
             _offset(each, a_ratio) for each in (a_zero_point, b_zero_point, c_zero_point)
         )
-        shift = c_zero - _multiply_add(a_ratio, a_zero, b_ratio * b_zero)
+        shift = c_zero - _multiply_add(a_zero, a_ratio, b_ratio * b_zero)
         return _levels(_multiply_add(a, a_ratio, _multiply_add(b, b_ratio, shift)), None, a)
 
 

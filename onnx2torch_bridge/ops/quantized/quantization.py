@@ -6,7 +6,7 @@ from torch import Tensor
 from .. import dtypes
 from ..base import BRIDGE, MICROSOFT, Fixed, Op, Placed, check_choice, first, op
 from ..nn.windows import along
-from ..precision import widened
+from ..precision import widened, with_float64
 from ..tensor.number_formats import INTEGER_RANGES, SMALL_FLOATS, to_dtype, to_narrow
 from ..torch_internals import is_transforming
 
@@ -32,13 +32,19 @@ def to_levels(
 ) -> Tensor:
     """Rounds a value that is already divided by its scale, shifts it, and saturates it."""
     steps = widened(steps.detach())
-    if element_type == dtypes.INT32:  # Its largest value is no float32.
-        steps = steps.double()
     if element_type in SMALL_FLOATS:
         shifted = steps if zero_point is None else steps + zero_point.float()
         return to_narrow(shifted, element_type, saturate)
-    levels = steps.round() if zero_point is None else steps.round() + zero_point.float()
-    return levels.clamp(*INTEGER_RANGES[element_type]).to(dtypes.torch_dtype(element_type))
+    if element_type == dtypes.INT32:
+        return with_float64(_to_integers, steps, zero_point, element_type)
+    return _to_integers(steps, zero_point, element_type)
+
+
+def _to_integers(steps: Tensor, zero_point: Tensor | None, element_type: int) -> Tensor:
+    if element_type == dtypes.INT32:  # Its largest value is no float32.
+        steps = steps.double()
+    whole = steps.round() if zero_point is None else steps.round() + zero_point.float()
+    return whole.clamp(*INTEGER_RANGES[element_type]).to(dtypes.torch_dtype(element_type))
 
 
 def centred(x: Tensor, zero_point: Tensor | None, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -87,6 +93,18 @@ class QuantizeLinear(Op):
         self.quantized_type = self.output_dtype or declared
 
     def forward(self, x: Tensor, y_scale: Fixed, y_zero_point: Fixed | None = None) -> Tensor:
+        if self._division_dtype(y_scale) == torch.float64:
+            return with_float64(self._quantized, x, y_scale, y_zero_point)
+        return self._quantized(x, y_scale, y_zero_point)
+
+    def _division_dtype(self, scale: Tensor) -> torch.dtype:
+        if self.precision:
+            return dtypes.NATIVE[self.precision]
+        if scale.dtype == torch.int32:
+            return torch.float64
+        return torch.float32 if scale.itemsize == 1 else scale.dtype
+
+    def _quantized(self, x: Tensor, y_scale: Tensor, y_zero_point: Tensor | None) -> Tensor:
         steps, zero_point, kind = self.measure(x, y_scale, y_zero_point)
         return to_levels(steps, zero_point, kind, bool(self.saturate))
 
@@ -94,12 +112,7 @@ class QuantizeLinear(Op):
         self, x: Tensor, scale: Tensor, zero_point: Tensor | None
     ) -> tuple[Tensor, Tensor | None, int]:
         """`x` in steps of the scale, the zero point that broadcasts with it, and the type."""
-        if self.precision:
-            dtype = dtypes.NATIVE[self.precision]
-        elif scale.dtype == torch.int32:
-            dtype = torch.float64
-        else:
-            dtype = torch.float32 if scale.itemsize == 1 else scale.dtype
+        dtype = self._division_dtype(scale)
         scale = spread(to_dtype(scale, dtype), x, self.axis, self.block_size)
         steps = to_dtype(x.detach(), dtype) / scale
         if zero_point is None:
@@ -154,7 +167,7 @@ class FakeQuantize(QuantizeLinear):
             axis=self.axis, block_size=self.block_size, output_dtype=self.dequantized_dtype
         )
 
-    def forward(self, x: Tensor, y_scale: Fixed, y_zero_point: Fixed | None = None) -> Tensor:
+    def _quantized(self, x: Tensor, y_scale: Tensor, y_zero_point: Tensor | None) -> Tensor:
         steps, zero_point, kind = self.measure(x, y_scale, y_zero_point)
         levels = to_levels(steps, zero_point, kind, bool(self.saturate))
         y = self.dequantize.forward(levels, y_scale, y_zero_point)

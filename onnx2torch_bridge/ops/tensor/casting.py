@@ -33,7 +33,7 @@ class Cast(Placed):
             return _to_strings(input)
         dtype = self.made_dtype
         if isinstance(input, np.ndarray):
-            input = _parse(input, dtype).to(self.anchor.device)
+            return self.forward(_parse(input, dtype)).to(self.anchor.device)
         if self.to_ in NARROW:
             return to_narrow(input, self.to_, bool(self.saturate), self.round_mode)
         return to_dtype(input, dtype)
@@ -54,7 +54,9 @@ class CastLike(Op):
         if isinstance(target_type, np.ndarray):
             return _to_strings(input)
         if isinstance(input, np.ndarray):
-            input = _parse(input, target_type.dtype).to(target_type.device)
+            return self.forward(_parse(input, target_type.dtype), target_type).to(
+                target_type.device
+            )
         to = self.input_types[1] or dtypes.ELEMENT_TYPES[target_type.dtype]
         if to in NARROW:
             return to_narrow(input, to, bool(self.saturate), self.round_mode)

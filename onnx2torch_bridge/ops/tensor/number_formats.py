@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import dtypes
-from ..precision import widened
+from ..precision import widened, with_float64
 
 BITS = {dtypes.UINT4: 4, dtypes.INT4: 4, dtypes.UINT2: 2, dtypes.INT2: 2}
 """The widths of the integers that are narrower than a byte."""
@@ -48,13 +48,16 @@ NARROW = frozenset({*BITS, *SMALL_FLOATS, dtypes.FLOAT8E8M0})
 
 BYTE_FLOATS = frozenset(dtypes.torch_dtype(kind) for kind in NARROW - BITS.keys())
 _HALVES = (torch.float16, torch.bfloat16)
-_WIDE = (torch.float64, torch.int32, torch.uint32, torch.int64, torch.uint64)
+_WIDE_INTEGERS = (torch.int32, torch.uint32, torch.int64, torch.uint64)
 
 
 def to_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Tensor.to, less the second rounding on its way through float32."""
-    if dtype in _HALVES and x.dtype in _WIDE:
+    if dtype in _HALVES and x.dtype == torch.float64:
         x = _single(x)
+    elif dtype in _HALVES and x.dtype in _WIDE_INTEGERS:
+        # An integer that float32 rounds is beyond float16's range either way.
+        x = x.float() if dtype == torch.float16 else _single(x)
     elif x.dtype in BYTE_FLOATS:
         x = x.float()
     return x.to(dtype)
@@ -71,7 +74,7 @@ def to_narrow(
             x = torch.where(x == x.clamp(*INTEGER_RANGES[element_type]), x, 0)
         return wrap(x, element_type)
     if element_type == dtypes.FLOAT8E8M0:
-        return _to_power_of_two(_double(x), saturate, round_mode)
+        return with_float64(_to_power_of_two, x, saturate, round_mode)
     rounded = round_to_small_float(x, SMALL_FLOATS[element_type], saturate)
     return rounded.to(dtypes.torch_dtype(element_type))
 
@@ -99,6 +102,7 @@ def round_to_small_float(x: Tensor, kind: SmallFloat, saturate: bool) -> Tensor:
 
 
 def _to_power_of_two(x: Tensor, saturate: bool, round_mode: str) -> Tensor:
+    x = x if x.dtype == torch.float64 else _single(x).double()
     size, smallest, largest = x.detach().abs(), 2.0**-127, 2.0**127
     carry = {"up": (1 << 52) - 1, "nearest": 1 << 51, "down": 0}[round_mode]
     exponent = (size.clamp(smallest, largest).view(torch.int64) + carry) >> 52
@@ -109,19 +113,20 @@ def _to_power_of_two(x: Tensor, saturate: bool, round_mode: str) -> Tensor:
 
 def _single(x: Tensor) -> Tensor:
     """A float32 that rounds to 16 bits or fewer as `x` itself does."""
-    if x.dtype not in _WIDE:
+    if x.dtype in _WIDE_INTEGERS:
+        return _shortened(x).float()
+    if x.dtype != torch.float64:
         return x.float()
-    x = _double(x)
     odd = _round_to_odd(x.detach().view(torch.int64), 40).view(torch.float64)
     return (x - (x.detach() - odd).nan_to_num(0.0)).float()
 
 
-def _double(x: Tensor) -> Tensor:
-    """A float64 that rounds to a narrower float as `x` itself does."""
-    if x.dtype not in (torch.int64, torch.uint64):
-        return x.double()
-    odd = _round_to_odd(x.view(torch.int64), 11).view(x.dtype)
-    return torch.where(x.double().abs() < 2.0**53, x.double(), odd.double())
+def _shortened(x: Tensor) -> Tensor:
+    """Integers rounded to odd, with at most float32's 24 bits and at least 2 more than bfloat16."""
+    size, bits = x.float().abs(), x.long()
+    for dropped in (14, 28, 42):
+        bits = torch.where(size >= 2.0 ** (dropped + 10), _round_to_odd(bits, dropped), bits)
+    return bits.view(torch.uint64) if x.dtype == torch.uint64 else bits
 
 
 def _round_to_odd(bits: Tensor, dropped: int) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..base import Op, check_choice, op
 from ..math.unsigned import SIGNED, from_ordered, to_ordered
 from ..nn.windows import along
+from ..precision import with_float64
 from ..rare_dtypes import ORDINARY, by_proxy
 from .indexing import wrap_negative
 from .shapes import positive_axis
@@ -37,7 +38,7 @@ def _scatter(data: Any, axis: int, indices: Tensor, updates: Any, reduction: str
     if reduction == "add":
         return data.scatter_add(axis, indices, updates)
     if reduction == "mean":
-        return _mean(data, axis, indices, updates)
+        return with_float64(_mean, data, axis, indices, updates)
     return data.scatter_reduce(axis, indices, updates, _REDUCTIONS[reduction])
 
 

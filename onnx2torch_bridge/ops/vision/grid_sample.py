@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..base import HostInts, Op, check_choice, op
 from ..math.unsigned import from_bits, to_bits
+from ..precision import with_float64
 from .interpolation import cubic_weight, narrowed, working_dtype
 
 _TORCH_MODES = {"linear": "bilinear", "nearest": "nearest", "cubic": "bicubic"}
@@ -38,7 +39,9 @@ class GridSample(Op):
             mode, corners = _TORCH_MODES[self.mode], bool(self.align_corners)
             sampled = F.grid_sample(X.to(dtype), grid.to(dtype), mode, self.padding_mode, corners)
             return sampled.to(X.dtype)
-        return self._sample(X, grid)
+        if self.mode == "nearest" or working_dtype(X.dtype) != torch.float64:
+            return self._sample(X, grid)
+        return with_float64(self._sample, X, grid)
 
     def _pick_strings(self, X: Any, grid: Tensor) -> Any:
         if self.mode != "nearest":

@@ -13,6 +13,7 @@ from ..base import HostFloats, HostInts, Op, check_choice, op
 from ..host import float32
 from ..math.unsigned import from_bits, to_bits
 from ..nn.windows import along
+from ..precision import with_float64
 from .interpolation import cubic_weight, narrowed, working_dtype
 
 _CENTRED = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
@@ -138,7 +139,10 @@ class Resize(Op):
                 antialias=bool(self.antialias) and self.mode != "nearest",
             )
             return resized
-        return self._resample(X, axes)
+        only_picks = self.mode == "nearest" and self.coordinate_transformation_mode != _CROP
+        if only_picks or working_dtype(X.dtype) != torch.float64:
+            return self._resample(X, axes)
+        return with_float64(self._resample, X, axes)
 
     def _plan(
         self,
@@ -220,7 +224,8 @@ class Resize(Op):
             y = narrowed(y.round() if rounds else y, X.dtype)
         if outside is None:
             return y
-        value = torch.full((), self.extrapolation_value, dtype=torch.float64, device=X.device)
+        dtype = working_dtype(X.dtype)
+        value = torch.full((), self.extrapolation_value, dtype=dtype, device=X.device)
         filler = to_bits(narrowed(value, X.dtype))
         return from_bits(torch.where(outside, filler, to_bits(y)), X.dtype)
 
