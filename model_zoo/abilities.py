@@ -21,17 +21,21 @@ import onnx2torch_bridge as bridge
 from onnx2torch_bridge.compare import Tolerance
 from onnx2torch_bridge.module.device_syncs import waiting_modules
 
-from .gpu import run_on_gpu
+from .gpu import FAKE, FAKE_WITHOUT_FLOAT64, run_on_gpu
 from .subjects import Subject
 
 YES = "yes"
 NO_FLOATS = "no floats"
 
 
-def cuda(subject: Subject, *, fake: bool = True) -> str:
+def on_gpu(subject: Subject, device: str = FAKE) -> str:
     """Gives the CPU's answers, and waits at just those nodes that `inspect` lists."""
-    run = run_on_gpu(subject.module, subject.given, fake=fake)
+    run = run_on_gpu(subject.module, subject.given, device)
     subject.check(lambda *_: run.outputs, subject.given)
+    if run.used_float64:
+        on_gpu(subject, FAKE_WITHOUT_FLOAT64)
+    if run.waited is None:
+        return YES
     listed = waiting_modules(subject.module)
     _require(run.waited == run.ran & listed.keys(), f"it waits at {sorted(run.waited)}")
     syncs = bridge.inspect(subject.source).syncs
@@ -180,7 +184,7 @@ def _require(holds: bool, problem: str) -> None:
 
 
 CHECKS: dict[str, Callable[[Subject], str]] = {
-    "fake CUDA": cuda,
+    "fake CUDA": on_gpu,
     "compile": compiles,
     "export": exports,
     "onnx.export": exports_to_onnx,

@@ -13,12 +13,14 @@ from onnx2torch_bridge.errors import InputError, brief
 
 from . import abilities
 from .downloads import Store, default_cache
-from .subjects import Subject
+from .markdown import table_lines, table_row
+from .subjects import Subject, real_models
 from .suite import RECIPES, built_folder
 
 _ROOT = Path(__file__).parents[1]
-_PAGE = _ROOT / "docs/cuda-and-compiling.md"
-_HEADING = "| Model | " + " | ".join(abilities.CHECKS) + " |"
+_PAGE = _ROOT / "model_zoo/results.md"
+_HEADINGS = ("Model", *abilities.CHECKS)
+_TITLE = "## Model by capability"
 
 app = make_app()
 
@@ -29,22 +31,20 @@ def tabulate(
         list[str] | None, typer.Argument(help="The rows to renew.  [default: all]")
     ] = None,
     shared: Annotated[
-        Path, typer.Option(exists=True, file_okay=False, help="Holds zoo/, models/ and cases/.")
+        Path, typer.Option(exists=True, file_okay=False, help="Holds zoo/ and models/.")
     ] = _ROOT.parent / "shared",
 ) -> None:
-    """Try what torch can do with each model, and write the table in docs/cuda-and-compiling.md."""
+    """Try what torch can do with each model, and write the table in model_zoo/results.md."""
     folders: dict[str, Callable[[], Path]] = {
         "minilm": partial(built_folder, "minilm", RECIPES["minilm"][0], Store(default_cache()))
     }
-    for group in ("zoo", "models", "cases"):
-        for model in sorted(shared.glob(f"{group}/*/model.onnx")):
-            folders[model.parent.name] = partial(Path, model.parent)
+    folders |= {folder.name: partial(Path, folder) for folder in real_models(shared)}
     if unknown := sorted(set(models or ()) - folders.keys()):
         raise InputError(f"There are no models {unknown}; there are {list(folders)}.")
     for name in models or folders:
         subject = Subject.of(folders[name]())
         cells = [_cell(name, title, subject) for title in abilities.CHECKS]
-        row = f"| {name} | {' | '.join(cells)} |"
+        row = table_row([name, *cells])
         print(row, flush=True)
         _put_row(row, list(folders))
 
@@ -63,11 +63,11 @@ def _cell(name: str, title: str, subject: Subject) -> str:
 
 def _put_row(row: str, order: list[str]) -> None:
     lines = _PAGE.read_text().split("\n")
-    start = next(index for index, line in enumerate(lines) if line.startswith("| Model |"))
+    section = range(lines.index(_TITLE), len(lines))
+    start = next(index for index in section if lines[index].startswith("| Model |"))
     end = lines.index("", start)
     rows = {line.split()[1]: line for line in (*lines[start + 2 : end], row)}
-    rule = "| --- " * (len(abilities.CHECKS) + 1) + "|"
-    lines[start:end] = [_HEADING, rule, *(rows[name] for name in order if name in rows)]
+    lines[start:end] = [*table_lines(_HEADINGS, []), *(rows[n] for n in order if n in rows)]
     _PAGE.write_text("\n".join(lines))
 
 

@@ -15,7 +15,15 @@ from onnx2torch_bridge.reading.arrays import numpy_outputs, torch_inputs
 from onnx2torch_bridge.validation.data_sets import read_data_set
 from onnx2torch_bridge.validation.model_folders import open_layout
 
+from . import light
+
 Inputs = tuple[Any, ...]
+
+
+def real_models(shared: Path) -> list[Path]:
+    """The folders in ../shared that hold more than a test graph of a few nodes."""
+    models = (each for group in ("zoo", "models") for each in shared.glob(f"{group}/*/model.onnx"))
+    return sorted(each.parent for each in models if not each.parent.name.startswith("vespa-"))
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,14 @@ class Subject:
         first = _varied(module, given, lambda size: [5] if size == 1 else [size + 8] * (size < 5))
         second = _varied(module, given, lambda size: [7] if size == 1 else [size + 3, size + 32])
         return cls(layout.model, module, given, (first, second))
+
+    @classmethod
+    def of_light(cls, name: str, folder: Path) -> "Subject":
+        """One of the onnx package's architectures, which is written into the folder."""
+        source = folder / f"{name}.onnx"
+        (feeds,) = light.build(name, source)
+        inputs = tuple(map(torch.from_numpy, feeds.values()))
+        return cls(source, bridge.convert(source), inputs, (inputs, inputs))
 
     def check(
         self, run: Callable[..., Any], *samples: Inputs, tolerance: Tolerance | None = None

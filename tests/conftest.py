@@ -7,9 +7,9 @@ from onnx2torch_bridge.ops import registry
 def pytest_addoption(parser):
     parser.addoption(
         "--device",
-        choices=("fake", "cuda"),
+        choices=("fake", "cuda", "mps", "cpu"),
         default="fake",
-        help="Run the GPU tests on fake CUDA tensors, or on a real GPU.",
+        help="Run the GPU tests on fake CUDA tensors, or on a device of torch's.",
     )
     parser.addoption(
         "--exhaustive", action="store_true", help="Also run the tests that are too slow for CI."
@@ -18,8 +18,9 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "exhaustive: runs only with --exhaustive")
-    if config.getoption("--device") == "cuda" and not torch.cuda.is_available():
-        raise pytest.UsageError("--device cuda needs a GPU, and torch finds none.")
+    device = config.getoption("--device")
+    if device != "fake" and not torch.get_device_module(device).is_available():
+        raise pytest.UsageError(f"--device {device} needs a GPU, and torch finds none.")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -37,11 +38,24 @@ def _seeded_and_without_custom_operators():
 
 
 @pytest.fixture
-def fake_gpu(request, monkeypatch):
-    """Whether the GPU is a fake one. A real one computes in strict float32 meanwhile."""
-    if request.config.getoption("--device") == "cuda":
+def gpu(request, monkeypatch):
+    """The device that `--device` names. A real one computes in strict float32 meanwhile."""
+    device = request.config.getoption("--device")
+    if device == "fake":
+        request.getfixturevalue("fake_gpu")
+    elif device == "cuda":
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-        return False
+    return device
+
+
+@pytest.fixture
+def fake_gpu():
     if not torch.backends.cuda.is_built():
         pytest.skip("fake CUDA tensors need a CUDA build of torch")
-    return True
+
+
+@pytest.fixture
+def real_gpu(gpu):
+    if gpu == "fake":
+        pytest.skip("needs --device")
+    return gpu

@@ -6,7 +6,7 @@ import threading
 import onnx
 import pytest
 
-from model_zoo import catalogue, criteria, downloads, light, suite
+from model_zoo import catalogue, criteria, devices, downloads, light, suite
 from model_zoo.catalogue import Archive
 from model_zoo.command import main
 from model_zoo.downloads import Store, Unavailable
@@ -196,3 +196,15 @@ def test_light_models_notice_their_input_and_a_wrong_padding(tmp_path, name):
     pads[-1].ints[:] = [0, 0, 2, 2]
     onnx.save(model, file)
     assert not verify(tmp_path)
+
+
+def test_device_checks_are_counted_from_a_log_that_was_cut_short():
+    log = [
+        "tests/devices/test_a.py::test_on_gpu[a b] PASSED [ 1%]",
+        "[gw1] [ 2%] FAILED tests/devices/test_a.py::test_on_gpu[c]",
+        "FAILED tests/devices/test_a.py::test_on_gpu[c] - AssertionError",
+        "tests/conformance/test_on_gpu.py::test_case[d] XFAIL (a reason)",
+        "tests/conformance/test_on_gpu.py::test_case[e] ",
+    ]
+    counts = [row[1:] for row in devices.tallies(log)]
+    assert counts == [["1", "1", "0"], ["0", "0", "0"], ["0", "0", "1"]]

@@ -42,30 +42,23 @@ def models(slow=(), names=NAMES):
 
 
 @models()
-def test_on_gpu(name, fake_gpu):
-    waits = abilities.cuda(subject(name), fake=fake_gpu) != abilities.YES
-    assert waits == name.startswith(("silero", "if_"))
-
-
-def light_subject(name, folder):
-    (feeds,) = light.build(name, folder / "model.onnx")
-    inputs = tuple(map(torch.from_numpy, feeds.values()))
-    module = bridge.convert(folder / "model.onnx")
-    return Subject(folder / "model.onnx", module, inputs, (inputs, inputs))
+def test_on_gpu(name, gpu):
+    waits = abilities.on_gpu(subject(name), gpu) != abilities.YES
+    assert waits == (gpu in ("fake", "cuda") and name.startswith(("silero", "if_")))
 
 
 @pytest.mark.parametrize("name", light.NAMES)
-def test_architecture_on_gpu(name, fake_gpu, tmp_path, request):
-    if fake_gpu and name != "squeezenet" and not request.config.getoption("--exhaustive"):
+def test_architecture_on_gpu(name, gpu, tmp_path, request):
+    if gpu == "fake" and name != "squeezenet" and not request.config.getoption("--exhaustive"):
         pytest.skip("needs --device cuda or --exhaustive")
-    assert abilities.cuda(light_subject(name, tmp_path), fake=fake_gpu) == abilities.YES
+    assert abilities.on_gpu(Subject.of_light(name, tmp_path), gpu) == abilities.YES
 
 
 @pytest.mark.parametrize("name", light.NAMES)
-def test_cuda_graph_on_gpu(name, fake_gpu, tmp_path):
-    if fake_gpu:
+def test_cuda_graph_on_gpu(name, gpu, tmp_path):
+    if gpu != "cuda":
         pytest.skip("needs --device cuda")
-    on_cpu = light_subject(name, tmp_path)
+    on_cpu = Subject.of_light(name, tmp_path)
     module = bridge.convert(on_cpu.source, device="cuda")
     slot = torch.zeros_like(on_cpu.given[0], device="cuda")
     graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
