@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ..errors import InputError
-from .options import Dim, DynamicBatch, Inputs, Json, Model, Value
+from .options import Dim, DynamicAxes, DynamicBatch, Inputs, Json, Model, Value, parse_dynamic_axes
 from .output import print_json, print_line, showing_progress
 
 _FORMS = {
@@ -39,6 +39,7 @@ def convert(
     inputs: Inputs = None,
     dim: Dim = None,
     value: Value = None,
+    dynamic_axes: DynamicAxes = None,
     dynamic_batch: DynamicBatch = False,
     as_json: Json = False,
 ) -> None:
@@ -56,6 +57,10 @@ def convert(
         )
     if form != "program" and (inputs or dim):
         raise InputError("Example inputs and --dim are for tracing a .pt2 program only.")
+    sizes = {
+        "dynamic_axes": parse_dynamic_axes(dynamic_axes) or None,
+        "dynamic_batch": dynamic_batch,
+    }
     with showing_progress() as progress:
         from ..atomic import check_target, drafting
         from ..codegen.package import to_source
@@ -65,7 +70,7 @@ def convert(
         check_target(path, is_folder=form == "source")
         keep_off(path, inputs or ())
         progress("Converting")
-        loaded = load(model, "cpu", path, outputs=value or None, dynamic_batch=dynamic_batch)
+        loaded = load(model, "cpu", path, outputs=value or None, **sizes)
         progress("Tracing" if form == "program" else "Writing")
         shapes = {}
         if form == "source":

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from .options import Json
+from .options import DynamicAxes, Json, parse_dynamic_axes
 from .output import print_json, print_line, showing_progress
 
 
@@ -28,6 +28,7 @@ def export(
     opset: Annotated[
         int | None, typer.Option(metavar="N", help="By default a converted model's own.")
     ] = None,
+    dynamic_axes: DynamicAxes = None,
     check: Annotated[
         bool, typer.Option("--check", help="Write it only if onnxruntime gives the same results.")
     ] = False,
@@ -37,6 +38,7 @@ def export(
 
     Both formats run code when they are opened. Give only files that you trust.
     """
+    axes = parse_dynamic_axes(dynamic_axes)
     with showing_progress() as progress:
         from ..atomic import check_target
         from .loading import keep_off
@@ -45,7 +47,7 @@ def export(
         check_target(output)
         keep_off(output, [source, *(examples or ())])
         progress("Exporting")
-        export_file(source, output, examples or [], opset, check)
+        export_file(source, output, examples or [], opset, axes, check)
     if as_json:
         print_json({"path": str(output), "checked": check})
     else:

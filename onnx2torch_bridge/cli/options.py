@@ -1,5 +1,6 @@
 """Arguments and options that several commands take."""
 
+import re
 from typing import Annotated
 
 import typer
@@ -33,10 +34,33 @@ Optimize = Annotated[bool, typer.Option("--optimize", help="Use the faster copy 
 DynamicBatch = Annotated[
     bool, typer.Option("--dynamic-batch", help="Free a batch size that is baked in.")
 ]
+DynamicAxes = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--dynamic-axes",
+        metavar="INPUT=AXIS:NAME,...",
+        help="Sizes that may vary, as x=0:batch,2:height. Repeat it for each input.",
+    ),
+]
 Value = Annotated[
     list[str] | None,
     typer.Option("--value", metavar="NAME", help="Give this ONNX value in place of the outputs."),
 ]
+
+
+def parse_dynamic_axes(texts: list[str] | None) -> dict[str, dict[int, str]]:
+    axes: dict[str, dict[int, str]] = {}
+    for text in texts or ():
+        name, _, entries = text.rpartition("=")
+        for entry in entries.split(","):
+            found = re.fullmatch(r" *(-?\d{1,3}):([^\s:]+) *", entry)
+            if not name or not found:
+                raise InputError(
+                    f"--dynamic-axes takes INPUT=AXIS:NAME, as x=0:batch,2:height, not {text!r}."
+                )
+            if axes.setdefault(name, {}).setdefault(int(found[1]), found[2]) != found[2]:
+                raise InputError(f"--dynamic-axes gives axis {found[1]} of {name!r} two names.")
+    return axes
 
 
 def parse_dims(texts: list[str] | None) -> dict[str, int | tuple[int, ...]]:

@@ -94,16 +94,22 @@ def _input_shapes(program: torch.export.ExportedProgram) -> dict[str, list[int |
 
 
 def export_file(
-    source: Path, target: Path, examples: Sequence[Path], opset: int | None, check: bool
+    source: Path,
+    target: Path,
+    examples: Sequence[Path],
+    opset: int | None,
+    axes: dict[str, dict[int, str]],
+    check: bool,
 ) -> None:
     opened = _open(source)
     arguments = tuple(from_numpy(read_npy(path)) for path in examples) or None
-    naming: dict[str, Any] = {}
+    naming: dict[str, Any] = {"dynamic_axes": axes}
     if isinstance(opened, torch.export.ExportedProgram):
         shapes = _input_shapes(opened)
         naming["input_names"] = list(shapes)
-        naming["dynamic_axes"] = {
+        naming["dynamic_axes"] = axes | {
             name: {axis: size for axis, size in enumerate(shape) if isinstance(size, str)}
+            | axes.get(name, {})
             for name, shape in shapes.items()
         }
         if opened.example_inputs is None:

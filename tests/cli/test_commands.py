@@ -205,6 +205,29 @@ def test_export_traces_any_other_module(command):
     assert "run code" in command("export --help")
 
 
+def test_convert_frees_the_axes_that_it_is_given(command):
+    flatten = [make_node("Reshape", ["x:0", "shape"], ["y"])]
+    onnx.save(make_model(flatten, {"x:0": X}, ["y"], {"shape": np.array([12])}), "fixed.onnx")
+    command("convert fixed.onnx -o m.pt --dynamic-axes x:0=0:rows,-1:columns")
+    assert torch.load("m.pt", weights_only=False)(torch.ones(5, 7)).shape == (35,)
+    for text in ("x:0", "x:0=rows", "x:0=0:", "=0:rows", "x:0=0:a,0:b"):
+        assert "--dynamic-axes" in command(f"convert fixed.onnx -o m.pt --dynamic-axes {text}", 2)
+    assert "'z'" in command("convert fixed.onnx -o m.pt --dynamic-axes z=0:rows", 2)
+
+
+@pytest.mark.parametrize("name", ["m.pt", "m.pt2", "other.pt"])
+def test_export_names_the_axes_that_it_is_given(command, name):
+    if name == "other.pt":
+        torch.save(torch.nn.Softsign(), name)
+        command("export other.pt x.npy -o back.onnx --dynamic-axes input=0:rows")
+    else:
+        command(f"convert m.onnx -o {name}")
+        command(f"export {name} -o back.onnx --dynamic-axes x=0:rows")
+        command(f"export {name} -o back.onnx --dynamic-axes x=1:columns", 2)
+    sizes = onnx.load("back.onnx").graph.input[0].type.tensor_type.shape.dim
+    assert [size.dim_param or size.dim_value for size in sizes] == ["rows", 4]
+
+
 def test_profile(command):
     data = command("profile m.onnx x.npy --runs 2 --json")
     assert {node["name"]: node["op_type"] for node in data["nodes"]} == {

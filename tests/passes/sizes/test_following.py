@@ -1,6 +1,7 @@
 """Reshapes and Splits follow an edit of a layer, and are the file's own until there is one."""
 
 import copy
+import importlib
 import io
 import random
 
@@ -120,7 +121,7 @@ class Shuffler(nn.Module):
         return self.fc(x.transpose(1, 2).reshape(-1, self.fc.in_features))
 
 
-def test_widths_and_strides_are_followed_and_exported_as_numbers(tmp_path):
+def test_widths_and_strides_are_followed_and_exported_as_numbers(tmp_path, monkeypatch):
     original = Shuffler()
     model = converted(original)
     layers = {"first": nn.Conv2d(3, 8, 3, 4, 1), "second": nn.Conv2d(4, 4, 1)}
@@ -131,6 +132,26 @@ def test_widths_and_strides_are_followed_and_exported_as_numbers(tmp_path):
     torch.testing.assert_close(torch.export.export(model, (X,)).module()(X), original(X))
     compiled = torch.compile(model, backend="eager", fullgraph=True)
     torch.testing.assert_close(compiled(X), original(X))
+    bridge.to_source(model, tmp_path / "edited_shuffler")
+    monkeypatch.syspath_prepend(tmp_path)
+    torch.testing.assert_close(importlib.import_module("edited_shuffler").load()(X), original(X))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_yolov8_takes_another_number_of_classes(dynamo, tmp_path, monkeypatch):
+    monkeypatch.setenv("YOLO_OFFLINE", "true")
+    monkeypatch.setenv("YOLO_CONFIG_DIR", str(tmp_path))
+    tasks = pytest.importorskip("ultralytics.nn.tasks", reason="needs ultralytics")
+    original = tasks.DetectionModel("yolov8n.yaml", verbose=False).eval().fuse(verbose=False)
+    head, x = original.model[22], torch.rand(1, 3, 64, 64)
+    head.export, head.format = True, "onnx"
+    original(x)  # It makes its anchors.
+    model = converted(original, x, dynamo=dynamo)
+    for level, own in zip(model.model[22].cv3, head.cv3, strict=True):
+        level[2] = own[2] = nn.Conv2d(level[2].in_channels, 5, 1)
+    head.nc, head.no = 5, 69
+    assert_ships_like(model, original, x)
 
 
 def test_torch_pruning_gives_what_it_gives_on_the_original():
