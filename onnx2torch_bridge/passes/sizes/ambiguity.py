@@ -158,7 +158,7 @@ def _doubtful_kernel(probes: Probes, node: ir.Node) -> str | None:
 def _doubtful_repeat(probes: Probes, node: ir.Node) -> str | None:
     """A count that met no free size, and so was left as it is."""
     lengths = {free.size.baked for free in probes.free_lengths()} - {1}
-    before = [size.baked for size in probes.sizes(node.inputs[0])][::-1]
+    before = probes.baked_shape(node.inputs[0])[::-1]
     for back, entry in enumerate(probes.entries(node.inputs[-1])[::-1]):
         is_kept = node.op_type in ("Expand", "Resize") and before[back : back + 1] == [entry.baked]
         if not entry.varies and entry.baked in lengths and not is_kept:

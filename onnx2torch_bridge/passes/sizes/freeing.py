@@ -138,7 +138,8 @@ class _Rewriter:
             if self._is_unknown(node):
                 if any(value in self.squeezes.kept for value in operands(node)):
                     self.squeezes.adapt(node)
-                self._give_up(node)
+                probes.unknown.update(node.outputs)
+                self._skip(*subgraphs(node))
                 continue
             try:
                 self._visit(node)
@@ -152,13 +153,8 @@ class _Rewriter:
             return not self.probes.from_data.isdisjoint(node.inputs)
         return not self.probes.unknown.isdisjoint((*operands(node), *node.outputs))
 
-    def _give_up(self, node: ir.Node) -> None:
-        self.probes.unknown.update(node.outputs)
-        for graph in subgraphs(node):
-            self._skip(graph)
-
-    def _skip(self, graph: ir.Graph) -> None:
-        self.probes.unknown.update(value for node in walk(graph) for value in node.outputs)
+    def _skip(self, *graphs: ir.Graph) -> None:
+        self.probes.unknown.update(*(node.outputs for graph in graphs for node in walk(graph)))
 
     def _visit(self, node: ir.Node) -> None:
         probes, plan = self.probes, []

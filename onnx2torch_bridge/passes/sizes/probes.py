@@ -39,7 +39,7 @@ class Factor:
     """An axis that varies, as part of an axis that it may have been merged into."""
 
     size: Size
-    value: ir.Value
+    value: ir.Value | None
     axis: int
     outer: int = 1
     """The product of the baked sizes that were merged in before it."""
@@ -118,9 +118,15 @@ class Probes:
             map(Size, zip(*(with_data(r).reshape(-1).tolist() for r in results), strict=False))
         )
 
-    def factors(self, value: ir.Value, axis: int) -> list[Factor]:
+    def baked_shape(self, value: ir.Value | None) -> list[int]:
+        return [size.baked for size in self.sizes(value)]
+
+    def baked_entries(self, value: ir.Value | None) -> list[int]:
+        return [entry.baked for entry in self.entries(value)]
+
+    def factors(self, value: ir.Value | None, axis: int) -> list[Factor]:
         size = self.sizes(value)[axis]
-        if not size.varies:
+        if value is None or not size.varies:
             return []
         return self.merged.get(value, {}).get(size) or [Factor(size, value, axis)]
 

@@ -4,6 +4,7 @@ With the input's elements in a row, each axis covers a span of the running produ
 An axis that varies goes to the axis of the result whose span holds its own.
 """
 
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import accumulate
 from math import prod
@@ -23,7 +24,6 @@ Plan = list[list[Factor]]
 def plan_reshape(probes: Probes, node: ir.Node) -> Plan:
     """Rewrites the sizes of a Reshape. A Flatten has none, and is only planned."""
     x = node.inputs[0]
-    assert x is not None
     sizes = probes.sizes(x)
     if not any(size.varies for size in sizes) or not all(size.baked for size in sizes):
         return []
@@ -56,9 +56,8 @@ def _check_not_reordered(
     probes: Probes, node: ir.Node, plan: Plan, target: list[int], inferred: int | None
 ) -> None:
     """Some models view `[length, width]` as `[width, length]`, where they might transpose it."""
-    sizes = probes.sizes(node.inputs[0])
-    edges = set(accumulate((size.baked for size in sizes), mul, initial=1))
-    starts = list(accumulate(target, mul, initial=1))
+    edges = set(_starts(probes.baked_shape(node.inputs[0])))
+    starts = _starts(target)
     crossing = [axis for axis in range(len(target)) if not edges >= {*starts[axis : axis + 2]}]
     fixed = {target[axis] for axis in crossing if not plan[axis]} - {1}
     for axis in crossing:
@@ -71,6 +70,10 @@ def _check_not_reordered(
             )
 
 
+def _starts(sizes: Iterable[int]) -> list[int]:
+    return list(accumulate(sizes, mul, initial=1))
+
+
 def _follows_already(sizes: list[Size], entries: list[Size]) -> bool:
     return all(
         any(entry[probe] != entry.baked for entry in entries)
@@ -80,9 +83,9 @@ def _follows_already(sizes: list[Size], entries: list[Size]) -> bool:
     )
 
 
-def _placed(probes: Probes, x: ir.Value, axes: list[int]) -> list[Factor]:
+def _placed(probes: Probes, x: ir.Value | None, axes: list[int]) -> list[Factor]:
     """The factors of these axes, once they are merged."""
-    baked = [size.baked for size in probes.sizes(x)]
+    baked = probes.baked_shape(x)
     return [
         replace(factor, outer=factor.outer * prod(baked[before] for before in axes[:place]))
         for place, axis in enumerate(axes)
@@ -92,8 +95,7 @@ def _placed(probes: Probes, x: ir.Value, axes: list[int]) -> list[Factor]:
 
 def _assign(probes: Probes, node: ir.Node, target: list[int], inferred: int | None) -> Plan:
     x = node.inputs[0]
-    assert x is not None
-    starts = list(accumulate(target, mul, initial=1))
+    starts = _starts(target)
     plan: Plan = [[] for _ in target]
     for factor in _placed(probes, x, list(range(len(probes.sizes(x))))):
         start, end = factor.outer, factor.outer * factor.size.baked
@@ -127,7 +129,7 @@ def _holder_of_one(
 ) -> int:
     """An axis whose baked size is 1 covers no span, so it may go to either of its neighbours."""
     sizes = probes.sizes(node.inputs[0])
-    starts = accumulate((size.baked for size in sizes), mul, initial=1)
+    starts = _starts(size.baked for size in sizes)
     ones = [s for s, at in zip(sizes, starts, strict=False) if s.baked == 1 and at == factor.outer]
     places = [axis for axis in holders if target[axis] == 1]
     if len(places) == len(ones) and factor.size in ones:
@@ -146,7 +148,6 @@ def _write(
     probes: Probes, node: ir.Node, plan: Plan, target: list[int], inferred: int | None
 ) -> None:
     x, rewrite = node.inputs[0], Rewrite(node)
-    assert x is not None
     sizes = probes.sizes(x)
     changes: dict[int, Operand] = {}
     for axis, factors in enumerate(plan):
@@ -190,10 +191,9 @@ def _multiple(probes: Probes, node: ir.Node, axis: int, size: int, divisor: int)
 def plan_copies(probes: Probes, node: ir.Node) -> Plan:
     """A Concat of equal parts, or a Tile, merges their count with an axis."""
     x = node.inputs[0]
-    assert x is not None
     sizes = probes.sizes(x)
     if node.op_type == "Tile":
-        counts = [entry.baked for entry in probes.entries(node.inputs[1])]
+        counts = probes.baked_entries(node.inputs[1])
     elif sizes and all(probes.sizes(part) == sizes for part in node.inputs):
         counts = [1] * len(sizes)
         counts[attribute(node, "axis")] = len(node.inputs)

@@ -71,7 +71,7 @@ class Rows:
         for value in (node.inputs[0], node.outputs[0]):
             if value is None or not (axes := self._axes(value)):
                 return False
-            baked = [size.baked for size in self.probes.sizes(value)]
+            baked = self.probes.baked_shape(value)
             spans.append((prod(baked[: axes[0]]), prod(baked[: axes[0] + 1]), self._outer(value)))
         (before, _, outer), (start, end, _) = spans
         return bool(before * outer % start or end % (before * outer))

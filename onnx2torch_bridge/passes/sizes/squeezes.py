@@ -48,7 +48,7 @@ class Squeezes:
             self.kept.update(dict.fromkeys(node.outputs, squeeze or node))
 
     def _axes(self, node: ir.Node, index: int) -> list[int]:
-        return [entry.baked for entry in self.probes.entries(input_at(node, index))]
+        return self.probes.baked_entries(input_at(node, index))
 
     def _ones(self, node: ir.Node) -> list[int]:
         sizes = self.probes.sizes(node.inputs[0])

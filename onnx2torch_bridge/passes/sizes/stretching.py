@@ -67,7 +67,7 @@ def resized_axes(probes: Probes, node: ir.Node) -> list[int]:
 
 def sliced_axes(probes: Probes, node: ir.Node) -> list[int]:
     rank, count = len(probes.sizes(node.inputs[0])), len(probes.entries(node.inputs[1]))
-    axes = [entry.baked for entry in probes.entries(input_at(node, 3))] or range(count)
+    axes = probes.baked_entries(input_at(node, 3)) or range(count)
     return [axis % rank for axis in axes] if rank else []
 
 
@@ -90,7 +90,6 @@ def free_expand(probes: Probes, node: ir.Node) -> None:
 def free_resize(probes: Probes, node: ir.Node) -> None:
     """Frees the sizes with which it leaves an axis as it is."""
     x, entries = node.inputs[0], probes.entries(input_at(node, 3))
-    assert x is not None
     sizes = probes.sizes(x)
     pairs = list(zip(resized_axes(probes, node), entries, strict=False))
     # One that changes nothing brings all images to one size, unless it is a pyramid's level.
@@ -164,6 +163,7 @@ class _Stretcher:
         seen: set[ir.Value | None] = set()
         while pending:
             value = pending.popleft()
+            assert value is not None
             source, sizes = value.producer(), self.probes.sizes(value)
             if source is None:
                 is_ready = value.graph in (self.probes.graph, node.graph)
