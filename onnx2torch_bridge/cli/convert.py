@@ -57,7 +57,7 @@ def convert(
         )
     if form != "program" and (inputs or dim):
         raise InputError("Example inputs and --dim are for tracing a .pt2 program only.")
-    sizes = {
+    freed = {
         "dynamic_axes": parse_dynamic_axes(dynamic_axes) or None,
         "dynamic_batch": dynamic_batch,
     }
@@ -70,7 +70,7 @@ def convert(
         check_target(path, is_folder=form == "source")
         keep_off(path, inputs or ())
         progress("Converting")
-        loaded = load(model, "cpu", path, outputs=value or None, **sizes)
+        loaded = load(model, "cpu", path, outputs=value or None, **freed)
         progress("Tracing" if form == "program" else "Writing")
         shapes = {}
         if form == "source":
