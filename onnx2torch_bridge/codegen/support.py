@@ -16,6 +16,8 @@ from ..module.input_checks import widened_input
 class CarefulModule(nn.Module):
     """Under `half()` and the like, mask constants stay finite and float8 weights stay float8."""
 
+    _version = 2
+    """Tells a converted module that this state_dict is not in an older format."""
     _cast_to: torch.dtype | None = None
     _mixes_precision = False
     """Whether the model is a 16-bit one, whose float32 parts stay so under `half()`."""

@@ -6,8 +6,9 @@ fx pastes these into code that it runs, so nothing from a file gets there but th
 import builtins
 import keyword
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from typing import Any
 
 import onnx_ir as ir
 
@@ -71,3 +72,16 @@ def path_of_layer(weights: Sequence[ir.Value | None]) -> Path:
 def leaf_name(op_type: str) -> str:
     """What to call a module that has no better name: `conv` for a Conv2d."""
     return identifier(re.sub(r"[123]d$", "", snake_case(op_type)))
+
+
+def common_start(sequences: Iterable[tuple[Any, ...]]) -> tuple[Any, ...]:
+    first, *others = sequences
+    for other in others:
+        if other[: len(first)] != first:
+            pairs = enumerate(zip(first, other, strict=False))
+            first = first[: next((i for i, (a, b) in pairs if a != b), len(other))]
+    return first
+
+
+def is_inside(path: Path, folder: Path) -> bool:
+    return len(path) > len(folder) and path[: len(folder)] == folder

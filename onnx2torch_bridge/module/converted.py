@@ -22,6 +22,7 @@ from . import edits, format_1, saving
 from .blocks import CHAIN_META, Block, Indexed
 from .calling import Input, bind_arguments
 from .casting import careful, target_dtype
+from .input_checks import widened_input
 from .origin import INPUT, ORIGIN, ModelInfo, Origin
 from .output_shapes import trace_shapes
 from .steps import graph_of, steps_of
@@ -124,13 +125,7 @@ class ConvertedModule(Subgraph, Indexed):
     def _widened(self, value: Tensor, element_type: int) -> Tensor:
         """A float input that is narrower than the model could overflow in its first steps."""
         dtype = dtypes.torch_dtype(self._following(element_type))
-        if value.itemsize >= dtype.itemsize:
-            return value
-        # FSDP and functional_call lend a model weights of another type.
-        is_lent = not self._mixes_precision and any(
-            each.dtype == value.dtype for each in self.parameters()
-        )
-        return value if is_lent else value.to(dtype)
+        return widened_input(value, dtype, () if self._mixes_precision else self.parameters())
 
     @property
     def dynamic_shapes(self) -> dict[str, Any]:

@@ -29,6 +29,7 @@ from ..ir_tools.naming import (
     INLINER_PREFIX,
     Path,
     as_path,
+    is_inside,
     leaf_name,
     path_of_layer,
     path_of_tensor,
@@ -38,7 +39,7 @@ from ..ops.ml.tables import Tabled
 from ..passes.folding import is_quantised
 from .blocks import Container
 from .grouping.grouping import group
-from .grouping.layout import Folder, Frame, Layout, Member, is_host, is_inside, reserved_in_blocks
+from .grouping.layout import Folder, Frame, Layout, Member, is_host, reserved_in_blocks
 from .origin import ELEMENT_TYPE, ORIGIN
 
 _LAYER_TENSORS = ("weight", "bias", "running_mean", "running_var")
@@ -76,7 +77,7 @@ class Notes:
             constant = origins.get(id(tensor))
             if constant is not None and constant.source in self._numbers:
                 sources[key] = [self._numbers[constant.source], constant.moves]
-            elif constant is not None or key.endswith(_COUNTER):
+            elif constant is not None:
                 sources[key] = None
         return json.dumps([self._members, sources])
 
@@ -234,34 +235,41 @@ def migrate_state_dict(
     What format 1 left out of the state_dict keeps the value that it has in the module.
     """
     members, sources = json.loads(notes)
-    keys = _renumbered(_keys(members, reserved), given)
-    old_keys = {number: key for key, number in reversed(keys) if key in given}
     own = module.state_dict()
-    migrated = dict(given)
-    for key, _ in keys:
-        migrated.pop(key, None)
-    for key, source in sources.items():
-        if source is not None and source[0] in old_keys and key in own:
-            old = old_keys[source[0]]
-            migrated[key] = _moved(given[old], source[1])
-            if key.endswith(".running_mean"):
-                counter = old.removesuffix("running_mean") + _COUNTER
-                if counter in given:
-                    migrated.pop(counter, None)
-                    migrated[key.removesuffix("running_mean") + _COUNTER] = given[counter]
-    # A key that the module has no place for stays, for load_state_dict to report.
-    used = {source[0] for key, source in sources.items() if source and key in own}
-    migrated |= {k: given[k] for k, n in keys if k in given and n not in used and k not in migrated}
-    gain = _fit(migrated, own) - _fit(given, own)
-    if gain < 0 or (gain == 0 and version is None and _fit(given, own) == len(own) == len(given)):
-        return
     added = {
         key: value
         for key, value in own.items()
         if sources.get(key, ()) is None or _holds_attributes(module, key)
     }
-    given.clear()
-    given.update(added | migrated)
+    # Every other module says that its state_dict has version 1, and safetensors has no version.
+    fit = _fit(given, own)
+    if fit == len(own) and (added or version is None):
+        return
+    sources = {key: source for key, source in sources.items() if source and key in own}
+    migrated = _migrated(given, _renumbered(_keys(members, reserved), given), sources)
+    if _fit(migrated, own) >= fit:
+        counters = {key: value for key, value in own.items() if key.endswith(_COUNTER)}
+        given.clear()
+        given.update(added | counters | migrated)
+
+
+def _migrated(
+    given: Mapping[str, Any], keys: list[tuple[str, int]], sources: Mapping[str, Any]
+) -> dict[str, Any]:
+    """A key that the module has no place for stays, for load_state_dict to report."""
+    used = {number for number, _ in sources.values()}
+    old_keys = {number: key for key, number in reversed(keys) if key in given}
+    taken = {key for key, number in keys if number in used}
+    moved = {}
+    for key, (number, moves) in sources.items():
+        if (old := old_keys.get(number)) is None:
+            continue
+        moved[key] = _moved(given[old], moves)
+        counter = old.removesuffix("running_mean") + _COUNTER
+        if key.endswith(".running_mean") and counter in given:
+            moved[key.removesuffix("running_mean") + _COUNTER] = given[counter]
+            taken.add(counter)
+    return {key: value for key, value in given.items() if key not in taken} | moved
 
 
 def _holds_attributes(module: nn.Module, key: str) -> bool:

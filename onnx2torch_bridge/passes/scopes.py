@@ -6,12 +6,14 @@ from functools import lru_cache
 
 import onnx_ir as ir
 
-from ..ir_tools.editing import SCOPE, STOCK, Constant, walk
+from ..ir_tools.editing import SCOPE, STOCK, Constant, is_op, walk
 from ..ir_tools.naming import (
     INLINER_PREFIX,
     Path,
     as_path,
+    common_start,
     identifier,
+    is_inside,
     path_of_layer,
     path_of_tensor,
 )
@@ -72,6 +74,18 @@ def assign_scopes(graph: ir.Graph) -> None:
     scopes = _with_true_paths(nodes, _with_calls(nodes, scopes))
     for node, scope in zip(nodes, scopes, strict=True):
         node.meta[SCOPE] = scope
+    for node in nodes:
+        if is_op(node, "DynamicQuantizeLinear"):
+            node.meta[SCOPE] = _of_readers(node)
+
+
+def _of_readers(node: ir.Node) -> Scope | None:
+    """onnxruntime's quantiser names a node after its input, and so after the module before."""
+    scopes = [scope for reader in node.successors() if (scope := scope_of(reader))]
+    if not scopes:
+        return scope_of(node)
+    modules = common_start(scope.modules for scope in scopes)
+    return Scope(modules, from_torch=scopes[0].from_torch)
 
 
 def _from_metadata(node: ir.Node) -> Scope | None:
@@ -89,9 +103,12 @@ def _parsed_lists(paths: str, classes: str) -> Scope | None:
     modules: list[Path] = [()]
     for name in names[1:_DEEPEST]:
         path, outer = as_path(_SLICED.sub("", name).split(".")), modules[-1]
-        # A module that several parents share goes by the path under just one of them.
-        is_inside = len(path) > len(outer) and path[: len(outer)] == outer
-        modules.append(path if is_inside else (*outer, *(path or ("unnamed",))[-1:]))
+        # A path may start at one of the modules around it, as in a model that copies its layers.
+        # A module that several parents share goes by its path under just one of them.
+        whole = (base + path for base in modules[:-1] or [()])
+        inside = next((each for each in whole if is_inside(each, outer)), None)
+        own = path[-2:] if path and path[-1].isdigit() else path[-1:] or ("unnamed",)
+        modules.append(inside or outer + own)
     return Scope(tuple(modules[1:]), tuple(types[1:_DEEPEST]), from_torch=True)
 
 
@@ -153,8 +170,7 @@ def _with_true_paths(nodes: list[ir.Node], scopes: list[Scope | None]) -> list[S
         modules: list[Path] = [()]
         for outer, path in zip(((), *scope.modules), scope.modules, strict=False):
             true, parent = known.get(path, ()), modules[-1]
-            is_inside = len(true) > len(parent) and true[: len(parent)] == parent
-            modules.append(true if is_inside else parent + path[len(outer) :])
+            modules.append(true if is_inside(true, parent) else parent + path[len(outer) :])
         corrected[scope] = Scope(tuple(modules[1:]), scope.classes, scope.call, scope.from_torch)
     return [scope and corrected[scope] for scope in scopes]
 

@@ -73,7 +73,11 @@ def _may_differ(constant: Constant, lists_state: bool, initializers_only: bool) 
     if constant.element_type == dtypes.STRING or is_named_as_literal(constant):
         return False
     if constant.element_type not in dtypes.STANDARD_FLOATS:
-        return constant.from_initializer and lists_state and not is_count(constant)
+        # In other files, int64 is for shapes and indices, and the narrower types for weights.
+        is_dequantized = any(is_op(use.node, "DequantizeLinear") for use in constant.uses())
+        is_narrow = constant.element_type != dtypes.INT64 and constant.tensor.numel() > 1
+        is_stored = lists_state or is_narrow or is_dequantized
+        return constant.from_initializer and is_stored and not is_count(constant)
     is_table = bool(constant.name) and constant.tensor.numel() > 1 and not initializers_only
     return constant.from_initializer or is_table
 

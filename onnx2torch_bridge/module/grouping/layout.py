@@ -2,7 +2,6 @@
 
 import operator
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
@@ -72,19 +71,6 @@ def is_unpacking(node: fx.Node) -> bool:
 def is_work(node: fx.Node) -> bool:
     """Whether it belongs to one block. Sizes and constants go wherever they are needed."""
     return node.op.startswith("call") and not is_host(node)
-
-
-def common_start(sequences: Iterable[tuple[Any, ...]]) -> tuple[Any, ...]:
-    first, *others = sequences
-    for other in others:
-        if other[: len(first)] != first:
-            pairs = enumerate(zip(first, other, strict=False))
-            first = first[: next((i for i, (a, b) in pairs if a != b), len(other))]
-    return first
-
-
-def is_inside(path: Path, folder: Path) -> bool:
-    return len(path) > len(folder) and path[: len(folder)] == folder
 
 
 @cache

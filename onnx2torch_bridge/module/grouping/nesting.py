@@ -3,17 +3,18 @@
 import operator
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
-from ...ir_tools.naming import Path, variable
+from ...ir_tools.naming import Path, is_inside, variable
 from ...ops.base import Op
 from ..origin import ELEMENT_TYPE, INPUT
 from ..steps import Reference, Step, swapped
-from .layout import Folder, Frame, Layout, Member, is_host, is_inside, is_unpacking
+from .layout import Folder, Frame, Layout, Member, is_host, is_unpacking
 from .ordering import in_units
 
 _PARAMETERS = ("x", "y", "z")
@@ -54,6 +55,26 @@ class Nesting:
         writer.run([node for node in graph.nodes if node.op not in ("placeholder", "output")])
         writer.add("output", "output", "output", writer.looked_up(graph.output_node().args), {})
         return writer.steps
+
+    def side_input(self, value: fx.Node) -> str | None:
+        """The name of the one input that a value stems from without any weight, as a mask does."""
+        inputs = self._sources[value]
+        return next(iter(inputs)) if inputs is not None and len(inputs) == 1 else None
+
+    @cached_property
+    def _sources(self) -> dict[fx.Node, frozenset[str] | None]:
+        sources: dict[fx.Node, frozenset[str] | None] = {}
+        for node in self.layout.graph.nodes:
+            member = self.layout.members.get(node)
+            parts = [] if is_host(node) else [sources[each] for each in node.all_input_nodes]
+            if INPUT in node.meta:
+                sources[node] = frozenset([node.name])
+            elif (member and member.is_state) or None in parts:
+                sources[node] = None
+            else:
+                names = frozenset[str]().union(*filter(None, parts))
+                sources[node] = names if len(names) < 2 else None
+        return sources
 
     def place(self, path: Path, thing: Member | Plan) -> None:
         first = self.placed.setdefault(path, thing)
@@ -166,8 +187,8 @@ class _Forward:
         if node.op == "get_attr":
             member = self.layout.members[node]
             return variable(member.path[-1] if member.path else member.leaf)
-        if index and INPUT in node.meta:
-            return node.name
+        if index and (name := self.nesting.side_input(node)) and name not in _PARAMETERS:
+            return name
         return _PARAMETERS[index] if index < len(_PARAMETERS) else "x"
 
 

@@ -4,9 +4,9 @@ from collections import defaultdict
 
 from torch import Tensor, fx, nn
 
-from ...ir_tools.naming import Path
+from ...ir_tools.naming import Path, common_start, is_inside
 from ...ops.base import BRIDGE, Op
-from .layout import Folder, Frame, Layout, Member, Stack, common_start, is_host, is_inside
+from .layout import Folder, Frame, Layout, Member, Stack, is_host
 
 _ADAPTERS = ("Cast", "Pad")
 _LARGEST_COPY = 1 << 22

@@ -11,9 +11,10 @@ from typing import Any
 
 from torch import fx
 
+from ...ir_tools.naming import common_start
 from ...ops.base import Op
 from ..origin import ELEMENT_TYPE
-from .layout import Layout, Stack, common_start, is_host, is_work
+from .layout import Layout, Stack, is_host, is_work
 
 _MOST_STEPS = 16
 """In a tensor that is computed again."""
