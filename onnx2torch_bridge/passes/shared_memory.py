@@ -10,6 +10,7 @@ from ..ir_tools.editing import (
     convention_of,
     is_op,
     moved_inputs,
+    rank,
     set_input,
     subgraphs,
     traits_of,
@@ -36,6 +37,8 @@ def _aliased_inputs(node: ir.Node) -> list[ir.Value | None]:
         return [node.inputs[0]] if node.op_type in _LAYERS_THAT_GIVE_VIEWS else []
     traits, takes = traits_of(node), convention_of(node)
     if traits.fresh or is_op(node, "Shape", "Size"):
+        return []
+    if is_op(node, "Gather") and rank(node.inputs[1]):  # Only a scalar index gives a view.
         return []
     if traits.moves_elements:
         return list(moved_inputs(node))
