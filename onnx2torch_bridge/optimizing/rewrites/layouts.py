@@ -2,6 +2,7 @@
 
 from torch import fx, nn
 
+from ...ops.interface import Copy
 from ...ops.nn.convolution import ChannelsLast, Conv, RowMajor
 from ...ops.nn.kernel_faults import loses_digits_with_channels_last
 from ..graph import Region, calls, insert, nodes_calling, replace
@@ -9,7 +10,8 @@ from ..kernels.base import channels_first
 
 
 def drop_layout_steps(region: Region) -> None:
-    for node in nodes_calling(region, ChannelsLast, RowMajor):
+    """Results are copied and laid out when they are released."""
+    for node in nodes_calling(region, ChannelsLast, RowMajor, Copy):
         if calls(node, ChannelsLast) or all(user.op == "output" for user in node.users):
             replace(node, node.args[0])
 
