@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from tests.random_graphs import idioms
 from tests.random_graphs.builder import FREE_WIDTH, Builder
 from tests.random_graphs.motifs import MOTIFS
 
@@ -26,6 +27,7 @@ def random_case(seed):
     first = motifs[seed % len(motifs)]
     x = g.input(_input_shape(g, g.pick(*MOTIFS[first])))
     has_scopes = g.chance(0.7)
+    is_from_torch = g.chance(0.1 if first.__module__ == idioms.__name__ else 0.6)
     for index in range(g.pick(1, 2, 3, 4)):
         fitting = [each for each in motifs if x.rank in MOTIFS[each]]
         chosen = g.pick(*fitting) if index else first
@@ -36,6 +38,8 @@ def random_case(seed):
                 scope = (f"stage{index // 2}", f"{chosen.__name__}.{index + repeat}")
                 x = _in_scope(g, chosen, x, scope if has_scopes else ())
     g.outputs.append(x)
+    for node in () if is_from_torch else g.nodes:
+        node.name = node.name.removeprefix("/")
     sizes = [_sizes(g.random) for _ in range(2)]
     calls = [_feeds(g, sizes[index]) for index in (0, 0, 0, 0, 1, 0)]
     # Beside +inf, a log-softmax is NaN or -inf, by the order of its steps.

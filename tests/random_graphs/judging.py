@@ -19,7 +19,7 @@ _MARGIN = 4
 
 _SUMS = {
     *("MatMul", "Gemm", "Conv", "ConvTranspose", "MatMulNBits", "LSTM", "GRU", "RNN", "Resize"),
-    *("ReduceMean", "ReduceSum", "AveragePool", "GlobalAveragePool"),
+    *("ReduceMean", "ReduceSum", "ReduceSumSquare", "Einsum", "AveragePool", "GlobalAveragePool"),
     *("QuantizeLinear", "DynamicQuantizeLinear", "GroupQueryAttention"),
 }
 """These, and the norms, have their input shaken, since their terms can cancel."""
