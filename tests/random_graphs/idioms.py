@@ -104,9 +104,9 @@ def attention_by_einsum(g, x):
         return q
     batch, length, heads, _ = q.shape
     shapes = [(batch, heads, length, length)]
-    scores = g.Einsum(
-        k, g.Mul(q, g.constant(0.5)), equation=g.near("aecd,abcd->acbe", "aecd,abcd->aceb"), shapes=shapes
-    )
+    scaled = g.Mul(q, g.constant(0.5))
+    equation = g.near("aecd,abcd->acbe", "aecd,abcd->aceb")
+    scores = g.Einsum(k, scaled, equation=equation, shapes=shapes)
     if g.chance(0.8):
         shape = [g.pick(size, 1) for size in (batch, 1, length, length)]
         mask = g.input(shape, lambda r, shape: r.random(shape) < 0.6, TensorProto.BOOL)
