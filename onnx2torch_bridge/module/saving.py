@@ -21,6 +21,7 @@ from ..errors import UnsupportedError
 from ..ops import host
 from ..ops.base import Op
 from ..ops.math.random import Random
+from ..ops.quantized.packed_linear import PackedLinear
 from ..ops.registry import built_in
 from ..reading.signature import Signature
 from ..reading.value_types import MapType, OptionalType, SequenceType, TensorType
@@ -123,6 +124,15 @@ def _reduce_record(kind: str, record: Any) -> tuple[Any, ...]:
     return restore, (FORMAT_VERSION, kind, _field_values(record))
 
 
+@stored_as("packed linear")
+def _empty_packed_linear() -> PackedLinear:
+    return PackedLinear.__new__(PackedLinear)
+
+
+def _reduce_packed_linear(layer: PackedLinear) -> tuple[Any, ...]:
+    return reduced("packed linear", {}, attributes(layer))
+
+
 def _reduce_operator(operator: Op) -> tuple[Any, ...]:
     """Leaves out whatever the constructor works out from the keywords."""
     keywords = _field_values(operator)
@@ -195,6 +205,7 @@ def _register() -> None:
         copyreg.pickle(record, partial(_reduce_record, kind))
     for operator in built_in().values():
         copyreg.pickle(operator, _reduce_operator)
+    copyreg.pickle(PackedLinear, _reduce_packed_linear)
 
 
 _register()

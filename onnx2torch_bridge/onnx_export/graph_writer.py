@@ -11,6 +11,7 @@ from torch import fx, nn
 from ..errors import ExportError
 from ..ir_tools.cleanup import RESULT
 from ..ir_tools.editing import Constant, Rewrite, is_op, set_input
+from ..module.expansion.in_place import has_own_input
 from ..module.hooks import has_forward_hooks
 from ..module.inlining import flat_graph
 from ..module.origin import ELEMENT_TYPE, ORIGIN, Origin
@@ -122,11 +123,11 @@ class GraphWriter:
             if module.onnx_op[1] == "Gradient":
                 raise ExportError(f"{origin} refers to values by name, and cannot be exported.")
             return self._write_node(module, module.onnx_op, args, attributes_of(out, module))
-        if len(args) != 1 or not isinstance(args[0], ir.Value):
+        if not args or not isinstance(args[0], ir.Value):
             raise NeedsTracing(f"{node.target!r} is a {type(module).__name__}")
         name, out.name = out.name, str(node.target)
         start = len(out.graph)
-        result = write_layer(out, module, args[0])
+        result = write_layer(out, module, *args, own_input=has_own_input(self.module, node))
         if len(out.graph) > start and name:
             out.graph[-1].name = name
         return [result]

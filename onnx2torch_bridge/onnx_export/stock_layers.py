@@ -18,8 +18,8 @@ Writer = Callable[[Emitter, Any, ir.Value], ir.Value]
 _WRITERS: dict[type[nn.Module], Writer] = {}
 
 
-def write_layer(out: Emitter, layer: nn.Module, *args: Any) -> Any:
-    if getattr(layer, "inplace", False) and type(layer) is not nn.Dropout:
+def write_layer(out: Emitter, layer: nn.Module, *args: Any, own_input: bool = False) -> Any:
+    if getattr(layer, "inplace", False) and not own_input and type(layer) is not nn.Dropout:
         raise NeedsTracing(f"{out.name!r} works in place, which others that read its input see")
     if expansion := expansion_of(layer):
         try:

@@ -13,6 +13,7 @@ from torch import Tensor, fx, nn
 
 from ..errors import InputError
 from ..module.converted import ConvertedModule, Subgraph
+from ..module.expansion.in_place import has_own_input
 from ..module.expansion.table import NoOperators, expansion_of
 from ..module.hooks import has_forward_hooks
 from ..module.inlining import flat_graph
@@ -78,7 +79,9 @@ class Flattener:
     def _expanded(self, graph: fx.Graph, module: nn.Module, node: fx.Node, args: Any) -> Any:
         layer = _member(module, node)
         expansion = expansion_of(layer)
-        if expansion is None or not _is_untouched(layer) or _may_overwrite(module, node):
+        if expansion is None or not _is_untouched(layer):
+            raise NoOperators
+        if getattr(layer, "inplace", False) and not has_own_input(module, node):
             raise NoOperators
         return expansion(Steps(graph, node.meta.get(ORIGIN), self._constant), layer, *args)
 
@@ -156,18 +159,6 @@ def _refuse_hidden_code(module: fx.GraphModule) -> None:
 
 def _member(module: nn.Module, node: fx.Node) -> Any:
     return operator.attrgetter(str(node.target))(module)
-
-
-def _may_overwrite(module: nn.Module, node: fx.Node) -> bool:
-    """Whether it works in place on memory that something else may read."""
-    if not getattr(_member(module, node), "inplace", False):
-        return False
-    source: Any = node.args[0]
-    if source.op != "call_module" or len(source.users) > 1:
-        return True
-    maker = _member(module, source)
-    is_fresh = getattr(maker, "fresh", type(maker) not in (nn.Dropout, nn.Identity))
-    return not (is_fresh and _is_understood(maker))
 
 
 def _is_understood(module: nn.Module) -> bool:

@@ -41,6 +41,7 @@ def quantised_model():
 def test_it_is_one_layer_and_goes_back_as_it_came():
     file, stored = quantised_model(), io.BytesIO()
     torch.save(bridge.convert(file), stored)
+    assert b"ops.quantized" not in stored.getvalue()
     module = torch.load(io.BytesIO(stored.getvalue()), weights_only=False)
     assert (module.block.qkv_proj.in_features, module.block.out.bias.shape) == (32, (32,))
     expected, exported = run_onnxruntime(file, {"x": X.numpy()}), bridge.export(module)

@@ -72,6 +72,23 @@ def test_it_is_the_original_s_layer(name, dynamo):
     check_operators(ours, theirs, x)
 
 
+class Resuming(Net):
+    def forward(self, x, h):
+        y, last = self.rnn(x, (h, -h) if isinstance(self.rnn, nn.LSTM) else h)
+        return y, *(last if isinstance(last, tuple) else [last])
+
+
+@pytest.mark.parametrize("rnn", [nn.LSTM(3, 4, 2, bidirectional=True), nn.GRU(3, 4)], ids=repr)
+def test_it_takes_its_initial_states_whole_and_contiguous(rnn):
+    theirs, rows = Resuming(rnn, ALL).eval(), rnn.num_layers * (1 + rnn.bidirectional)
+    inputs = torch.randn(5, 2, 3), torch.randn(4, 2, rows).permute(2, 1, 0)
+    ours, seen = bridge.convert(torch_export(theirs, *inputs, dynamo=False)), []
+    with ours.rnn.register_forward_pre_hook(lambda _, args: seen.extend(as_tuple(args[1]))):
+        torch.testing.assert_close(ours(*inputs), theirs(*inputs))
+    assert seen and all(state.is_contiguous() and len(state) == rows for state in seen)
+    check_operators(ours, theirs, *inputs)
+
+
 def test_keras_s_lstm():
     path = shared("exporters/keras-lstm/model.onnx")
     module = bridge.convert(path)

@@ -39,13 +39,13 @@ def operators(model):
     return Counter(node.op_type for node in model.graph.node if node.op_type != "Constant")
 
 
-def torch_export(model, x, **options):
+def torch_export(model, *args, **options):
     with warnings.catch_warnings(action="ignore"):
         if options["dynamo"]:
             return torch.onnx.export(
-                model, (x,), input_names=["x"], verbose=False, **options
+                model, args, input_names=["x"], verbose=False, **options
             ).model_proto
-        torch.onnx.export(model, (x,), file := io.BytesIO(), input_names=["x"], **options)
+        torch.onnx.export(model, args, file := io.BytesIO(), input_names=["x"], **options)
     return onnx.load_from_string(file.getvalue())
 
 
@@ -104,6 +104,14 @@ def test_others_see_what_a_layer_overwrites():
     x = torch.from_numpy(floats(2, 3))
     torch.testing.assert_close(bridge.optimize(model)(x), 2 * (-x).relu())
     torch.testing.assert_close(run(bridge.export(model, args=(x,)), x), 2 * (-x).relu())
+
+
+def test_a_layer_that_overwrites_only_its_own_input_is_not_traced(monkeypatch):
+    monkeypatch.delattr(torch.onnx, "export")
+    nodes = [helper.make_node("Neg", ["x"], ["a"]), helper.make_node("Tanh", ["a"], ["y"])]
+    model = bridge.convert(make_model(nodes, {"x": floats(2, 3)}, ["y"]))
+    model.tanh = nn.ReLU(inplace=True)
+    assert operators(bridge.export(model)) == {"Neg": 1, "Relu": 1}
 
 
 IMAGE = floats(1, 2, 3, 3)

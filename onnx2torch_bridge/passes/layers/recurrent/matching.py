@@ -97,8 +97,6 @@ def _level(node: ir.Node) -> Level | None:
     states = [] if all(map(is_zero, states)) else states
     if inner is None or outer is None or biases is None or None in states:
         return None
-    if states:  # Export cannot yet write a layer that takes more than one argument.
-        return None
     weights = [
         weight
         for side in range(directions)
