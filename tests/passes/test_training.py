@@ -173,3 +173,15 @@ def test_a_gradient_crosses_matmul_n_bits_where_it_rounds_its_input():
         x = torch.tensor(inputs[0], requires_grad=True)
         gradients += torch.autograd.grad(bridge.convert(model)(x).sum(), x)
     torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("is_hooked", [False, True])
+def test_quantised_weights_inside_a_block_are_unfrozen(is_hooked):
+    model = quantised_layer()
+    for node in model.graph.node:
+        node.name = f"/block/{node.op_type}_{node.output[0]}"
+    module = bridge.convert(model)
+    if is_hooked:
+        module.block.register_forward_hook(lambda *call: None)
+    bridge.unfreeze_quantized(module)
+    assert sorted(each.numel() for each in module.block.parameters()) == [4, 24]
