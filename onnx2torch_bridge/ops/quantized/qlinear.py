@@ -10,7 +10,7 @@ from .. import dtypes
 from ..base import MICROSOFT, Fixed, Op, op
 from ..nn.pooling import AveragePool
 from ..precision import has_float64, widened
-from .quantization import centred, dequantize, to_levels
+from .quantization import centred, dequantize, to_quantized
 
 
 def _one(scale: Tensor) -> Tensor:
@@ -25,8 +25,8 @@ def _real(x: Tensor, scale: Tensor, zero_point: Tensor | None) -> Tensor:
     return dequantize(x, _one(scale), _zero(zero_point))
 
 
-def _levels(steps: Tensor, zero_point: Tensor | None, like: Tensor) -> Tensor:
-    return to_levels(steps, _zero(zero_point), dtypes.ELEMENT_TYPES[like.dtype])
+def _quantized_like(steps: Tensor, zero_point: Tensor | None, like: Tensor) -> Tensor:
+    return to_quantized(steps, _zero(zero_point), dtypes.ELEMENT_TYPES[like.dtype])
 
 
 def _offset(zero_point: Tensor | None, like: Tensor) -> Tensor:
@@ -73,7 +73,7 @@ class QLinearAdd(Op):
             _offset(each, a_ratio) for each in (a_zero_point, b_zero_point, c_zero_point)
         )
         shift = c_zero - _multiply_add(a_zero, a_ratio, b_ratio * b_zero)
-        return _levels(_multiply_add(a, a_ratio, _multiply_add(b, b_ratio, shift)), None, a)
+        return _quantized_like(_multiply_add(a, a_ratio, _multiply_add(b, b_ratio, shift)), None, a)
 
 
 @op(domain=MICROSOFT)
@@ -91,7 +91,7 @@ class QLinearMul(Op):
     ) -> Tensor:
         product = centred(a, _zero(a_zero_point)) * centred(b, _zero(b_zero_point))
         ratio = _one(a_scale) * _one(b_scale) / _one(c_scale)
-        return _levels(product * ratio + _offset(c_zero_point, ratio), None, a)
+        return _quantized_like(product * ratio + _offset(c_zero_point, ratio), None, a)
 
 
 class _Unary(Op):
@@ -99,7 +99,7 @@ class _Unary(Op):
         raise NotImplementedError
 
     def rounded(self, steps: Tensor, zero_point: Tensor | None, like: Tensor) -> Tensor:
-        return _levels(steps, zero_point, like)
+        return _quantized_like(steps, zero_point, like)
 
     def forward(
         self,
@@ -177,7 +177,7 @@ class QLinearAveragePool(_Unary):
 
     def rounded(self, steps: Tensor, zero_point: Tensor | None, like: Tensor) -> Tensor:
         """Ties are common here, and onnxruntime breaks them after it adds the zero point."""
-        return _levels(steps + _offset(zero_point, steps), None, like)
+        return _quantized_like(steps + _offset(zero_point, steps), None, like)
 
 
 @op(domain=MICROSOFT)
@@ -190,7 +190,7 @@ class QLinearGlobalAveragePool(Op):
         axes = tuple(range(1, x.ndim - 1) if self.channels_last else range(2, x.ndim))
         sums = centred(x, _zero(x_zero_point), torch.int32).sum(axes, keepdim=True)
         ratio = _one(x_scale) / (_one(y_scale) * prod([x.shape[axis] for axis in axes]))
-        return _levels(sums * ratio, y_zero_point, x)
+        return _quantized_like(sums * ratio, y_zero_point, x)
 
 
 @op(domain=MICROSOFT)
@@ -202,7 +202,7 @@ class QLinearConcat(Op):
     def forward(self, y_scale: Fixed, y_zero_point: Fixed, *inputs: Fixed) -> Tensor:
         parts = zip(inputs[::3], inputs[1::3], inputs[2::3], strict=True)
         y = torch.cat([_real(*part) for part in parts], self.axis)
-        return _levels(y / _one(y_scale), y_zero_point, y_zero_point)
+        return _quantized_like(y / _one(y_scale), y_zero_point, y_zero_point)
 
 
 @op(domain=MICROSOFT)
@@ -220,4 +220,4 @@ class QLinearWhere(Op):
         z_zero_point: Fixed,
     ) -> Tensor:
         z = torch.where(condition, _real(x, x_scale, x_zero_point), _real(y, y_scale, y_zero_point))
-        return _levels(z / _one(z_scale), z_zero_point, x)
+        return _quantized_like(z / _one(z_scale), z_zero_point, x)

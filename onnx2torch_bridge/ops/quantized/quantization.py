@@ -27,7 +27,7 @@ def spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tens
     )
 
 
-def to_levels(
+def to_quantized(
     steps: Tensor, zero_point: Tensor | None, element_type: int, saturate: bool = True
 ) -> Tensor:
     """Rounds a value that is already divided by its scale, shifts it, and saturates it."""
@@ -61,15 +61,15 @@ def dequantize(x: Tensor, scale: Tensor, zero_point: Tensor | None) -> Tensor:
 
 
 def quantize_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """uint8 levels, a scale and a zero point that span the values of `x`, and zero."""
+    """uint8 values, a scale and a zero point that span the values of `x`, and zero."""
     values = widened(x.detach())
     low, high = torch.aminmax(values if x.numel() else values.new_zeros(()))
     low = low.clamp(max=0)
     span = high.clamp(min=0) - low
     # CUDA divides by a Python number through its reciprocal, which rounds otherwise.
     scale = torch.where(span == 0, 1.0, span / torch.full_like(span, 255))
-    zero_point = to_levels(-low / scale, None, dtypes.UINT8)
-    return to_levels(values / scale, zero_point, dtypes.UINT8), scale, zero_point
+    zero_point = to_quantized(-low / scale, None, dtypes.UINT8)
+    return to_quantized(values / scale, zero_point, dtypes.UINT8), scale, zero_point
 
 
 @op
@@ -106,7 +106,7 @@ class QuantizeLinear(Op):
 
     def _quantized(self, x: Tensor, y_scale: Tensor, y_zero_point: Tensor | None) -> Tensor:
         steps, zero_point, kind = self.measure(x, y_scale, y_zero_point)
-        return to_levels(steps, zero_point, kind, bool(self.saturate))
+        return to_quantized(steps, zero_point, kind, bool(self.saturate))
 
     def measure(
         self, x: Tensor, scale: Tensor, zero_point: Tensor | None
@@ -169,8 +169,8 @@ class FakeQuantize(QuantizeLinear):
 
     def _quantized(self, x: Tensor, y_scale: Tensor, y_zero_point: Tensor | None) -> Tensor:
         steps, zero_point, kind = self.measure(x, y_scale, y_zero_point)
-        levels = to_levels(steps, zero_point, kind, bool(self.saturate))
-        y = self.dequantize.forward(levels, y_scale, y_zero_point)
+        quantized = to_quantized(steps, zero_point, kind, bool(self.saturate))
+        y = self.dequantize.forward(quantized, y_scale, y_zero_point)
         if not (torch.is_grad_enabled() and x.is_floating_point()):
             return y
         if kind in SMALL_FLOATS:

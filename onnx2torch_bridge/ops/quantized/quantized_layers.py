@@ -10,7 +10,7 @@ from ..base import MICROSOFT, Fixed, Op, op
 from ..nn.convolution import Grouped
 from ..precision import widened
 from .integer_products import by_column, by_row, convolve, matmul
-from .quantization import quantize_dynamically, spread, to_levels
+from .quantization import quantize_dynamically, spread, to_quantized
 
 
 def scaled_matmul(
@@ -29,7 +29,7 @@ def scaled_matmul(
 def _requantize(sums: Tensor, scale: Tensor, y_scale: Tensor, y_zero_point: Tensor) -> Tensor:
     ratio = scale / by_row(widened(y_scale))
     kind = dtypes.ELEMENT_TYPES[y_zero_point.dtype]
-    return to_levels(sums.to(ratio.dtype) * ratio, by_row(y_zero_point), kind)
+    return to_quantized(sums.to(ratio.dtype) * ratio, by_row(y_zero_point), kind)
 
 
 @op

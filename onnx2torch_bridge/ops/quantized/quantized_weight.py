@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..base import BRIDGE, Fixed, op
 from ..precision import widened
-from .quantization import DequantizeLinear, spread, to_levels
+from .quantization import DequantizeLinear, spread, to_quantized
 
 
 @op(domain=BRIDGE)
@@ -28,7 +28,7 @@ class QuantizedWeight(DequantizeLinear):
         steps = torch.where(scale == 0, 0, widened(x.detach()) / scale)
         if zero_point is not None:
             zero_point = spread(zero_point.float(), x, self.axis, self.block_size)
-        return to_levels(steps, zero_point, self.element_type)
+        return to_quantized(steps, zero_point, self.element_type)
 
     def forward(self, x: Tensor, x_scale: Fixed, x_zero_point: Fixed | None = None) -> Tensor:
         y = super().forward(self.levels(x, x_scale, x_zero_point), x_scale, x_zero_point)

@@ -9,7 +9,7 @@ from onnx import helper
 import onnx2torch_bridge as bridge
 from onnx2torch_bridge.compare import Tolerance
 from onnx2torch_bridge.ops import dtypes
-from onnx2torch_bridge.ops.quantized.quantization import FakeQuantize, to_levels
+from onnx2torch_bridge.ops.quantized.quantization import FakeQuantize, to_quantized
 from onnx2torch_bridge.ops.tensor.number_formats import INTEGER_RANGES, SMALL_FLOATS
 from tests.helpers import (
     assert_matches_onnxruntime,
@@ -166,5 +166,5 @@ def test_nodes_that_disagree_are_not_joined(second):
 
 
 def test_int32_levels_saturate():
-    levels = to_levels(torch.tensor([1e10, -1e10]), None, dtypes.INT32)
+    levels = to_quantized(torch.tensor([1e10, -1e10]), None, dtypes.INT32)
     assert levels.tolist() == [2**31 - 1, -(2**31)]
