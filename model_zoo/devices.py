@@ -27,7 +27,7 @@ from .subjects import real_models
 _ROOT = Path(__file__).parents[1]
 _PAGE, _SHARED = _ROOT / "docs/devices.md", _ROOT.parent / "shared"
 _TITLE = "## Figures\n"
-_SECONDS, _SECONDS_FOR_TIMINGS = 560, 180
+_SECONDS, _SECONDS_FOR_TIMINGS = 560, 240
 _MOST_WORKERS = 6
 """Each takes GPU memory of its own."""
 _CHECKS = {

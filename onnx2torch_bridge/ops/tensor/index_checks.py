@@ -66,6 +66,8 @@ def _lookups(
     if name not in _PARAMETERS:
         return
     given = {**kwargs, **dict(zip(_PARAMETERS[name], args, strict=False))}
+    if "input" not in given or given.keys().isdisjoint(("index", "indices")):
+        return  # Another function of the same name.
     data = given["input"]
     if name.startswith("embedding"):
         # torch's functions take the table first, and those of torch.nn.functional second.
