@@ -3,7 +3,6 @@
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import takewhile
 from typing import Any, TypeVar
 
 import onnx_ir as ir
@@ -29,17 +28,18 @@ from ..module import format_1
 from ..module.casting import mark_float32
 from ..module.converted import ConvertedModule, Subgraph, reserved_names
 from ..module.grouping.grouping import group
-from ..module.grouping.layout import Frame, Layout, Member
+from ..module.grouping.layout import Frame, Layout, Member, Stack
 from ..module.origin import ELEMENT_TYPE, INPUT, ORIGIN, ModelInfo, Origin
 from ..ops import dtypes
 from ..ops.base import Slot
 from ..ops.host import ToHost, ToTensor
+from ..ops.ml.tables import Tabled
 from ..ops.registry import find
 from ..passes.defaults import optional_input
 from ..passes.folding import is_quantised
 from ..passes.layers.recognition import CLAIM
 from ..passes.pipeline import refine
-from ..passes.scopes import scope_of
+from ..passes.scopes import Scope, scope_of
 from ..reading.signature import Signature
 from .host.emitter import HostEmitter, wanted_on_host
 from .host.values import Host, HostArray, HostTuple, constant_on_host
@@ -95,6 +95,9 @@ class _Builder:
         """The placeholder of each optional input, by its Default node."""
         self.layout = Layout(self.graph)
         self.symbols: dict[str | None, Any] = {}
+        self._end = self.graph._root
+        """fx's list of nodes is a ring, which this closes."""
+        self._stacks: dict[int, Stack] = {}
         self._layers: dict[tuple[Any, ...], dict[naming.Path, Member]] = {}
         self._crossings: dict[tuple[ir.Value, Slot], fx.Node] = {}
 
@@ -107,7 +110,7 @@ class _Builder:
         """Adds the graph's nodes. Its first `host_results` outputs are given as numbers."""
         for node in graph:
             if not is_result(node):
-                last = next(iter(reversed(self.graph.nodes)), None)
+                last = self._end.prev
                 self._add(node)
                 self._note_scope(node, last)
         results = []
@@ -119,17 +122,23 @@ class _Builder:
             results.append(self._argument(value, slot, result))
         return results
 
-    def _note_scope(self, node: ir.Node, last: fx.Node | None) -> None:
+    def _note_scope(self, node: ir.Node, last: fx.Node) -> None:
         """For the fx nodes after `last`, which are all that the node became."""
         if (scope := scope_of(node)) is not None:
-            stack = (*map(Frame, scope.modules[:-1]), Frame(scope.path, scope.call))
-            self.layout.classes.update(zip(scope.modules, scope.classes, strict=False))
-            self.layout.from_torch |= scope.from_torch
-            for made in takewhile(lambda each: each is not last, reversed(self.graph.nodes)):
+            stack = self._stacks.get(id(scope)) or self._stack_of(scope)
+            made = self._end.prev
+            while made is not last:
                 if made.op != "get_attr":
-                    self.layout.stacks[made] = stack if scope.modules else ()
-        for value in node.outputs:
+                    self.layout.stacks[made] = stack
+                made = made.prev
+        for value in node.outputs if self.symbols else ():
             self.note_symbols(value)
+
+    def _stack_of(self, scope: Scope) -> Stack:
+        self.layout.classes.update(zip(scope.modules, scope.classes, strict=False))
+        self.layout.from_torch |= scope.from_torch
+        stack = (*map(Frame, scope.modules[:-1]), Frame(scope.path, scope.call))
+        return self._stacks.setdefault(id(scope), stack if scope.modules else ())
 
     def note_symbols(self, value: ir.Value) -> None:
         if value.name in self.symbols and isinstance(made := self.values[value], fx.Node):
@@ -244,10 +253,7 @@ class _Builder:
         return node
 
     def _call(self, module: nn.Module, arguments: list[Any], source: ir.Node, leaf: str) -> fx.Node:
-        has_state = bool(module._modules or module._parameters or module._buffers) and bool(
-            module.state_dict()
-        )
-        member = Member(module, leaf, is_state=has_state)
+        member = Member(module, leaf, is_state=_holds_state(module))
         return self._node("call_module", arguments, source, member)
 
     def _argument(self, value: ir.Value | None, slot: Slot, user: ir.Node) -> Any:
@@ -320,6 +326,13 @@ class _Builder:
                     stand_in.meta[ELEMENT_TYPE] = outer.element_type
             inner.values[value] = _with_nodes(outer, stand_ins)
         return inner.finish(Subgraph, tuple(inner.run(graph, host_results=len(counters) // 2)))
+
+
+def _holds_state(module: nn.Module) -> bool:
+    if isinstance(module, Tabled) or module._parameters:
+        return True
+    is_persistent = not module._non_persistent_buffers_set.issuperset(module._buffers)
+    return is_persistent or any(map(_holds_state, module.children()))
 
 
 def _claim_of_layer(node: ir.Node) -> naming.Path:

@@ -15,12 +15,18 @@ from ..ir_tools.editing import (
     is_op,
     rank,
     set_input,
+    subgraphs,
+    traits_of,
     walk,
 )
 from ..ops.base import BRIDGE
 from ..ops.nn.kernel_faults import has_empty_windows, loses_digits_with_channels_last
+from .fusions.matching import follow_with
+from .layers.recognition import is_float
 
 _FEWEST_CONVOLUTIONS = 4
+_IMAGE_NORMS = ("GroupNorm", "BatchNorm", "InstanceNorm")
+_NEAR = 4
 
 
 def put_channels_last(graph: ir.Graph) -> None:
@@ -39,6 +45,56 @@ def put_channels_last(graph: ir.Graph) -> None:
             step.meta[SCOPE] = None  # It is no part of the first layer's block.
             set_input(node, 0, step.outputs[0])
             laid_out.update(node.outputs)
+
+
+def guard_normalizations(graph: ir.Graph) -> None:
+    """Restores row-major order where torch's CPU kernels for norms would go wrong without it.
+
+    With channels last, GroupNorm loses digits where the mean is large. BatchNorm and InstanceNorm
+    give wrong gradients for small images whose layout differs from that of their gradient.
+    """
+    norms = [n for n in walk(graph) if n.domain == STOCK and n.op_type.startswith(_IMAGE_NORMS)]
+    norms = [node for node in norms if rank(node.inputs[0]) not in (2, 3)]
+    if any(node.op_type == "GroupNorm" for node in norms):
+        _guard_group_norms(graph)
+    for node in norms:
+        if node.op_type != "GroupNorm" and _is_beside_transpose(node):
+            step = {"domain": BRIDGE, "only_for_gradients": 1}
+            set_input(node, 0, Rewrite(node).add("RowMajor", node.inputs[0], **step))
+            follow_with(node.outputs[0], "RowMajor", **step)
+
+
+def _guard_group_norms(graph: ir.Graph) -> None:
+    for value in graph.inputs:
+        if (rank(value) or 0) > 3 and is_float(value) and (uses := list(value.uses())):
+            step = Rewrite(graph[0]).add_node("RowMajor", [value], {}, domain=BRIDGE)
+            step.meta[SCOPE] = None
+            step.outputs[0].type, step.outputs[0].shape = value.type, value.shape
+            for user, index in uses:
+                user.replace_input_with(index, step.outputs[0])
+    unsure = {value for value in graph.inputs if rank(value) is None}
+    for node in walk(graph):
+        if is_op(node, "GroupNorm", domain=STOCK) and node.inputs[0] in unsure:
+            set_input(node, 0, Rewrite(node).add("RowMajor", node.inputs[0], domain=BRIDGE))
+        elif is_op(node, "Transpose", "Einsum") or subgraphs(node) or unsure & {*node.inputs}:
+            unsure.update(node.outputs)
+
+
+def _is_beside_transpose(norm: ir.Node) -> bool:
+    """With nothing between them but a few steps that keep the layout."""
+    for neighbours in (ir.Node.predecessors, ir.Node.successors):
+        nodes = {norm}
+        for _ in range(_NEAR):
+            nodes = {other for node in nodes for other in neighbours(node)}
+            if any(is_op(node, "Transpose") for node in nodes):
+                return True
+            nodes = set(filter(_keeps_layout, nodes))
+    return False
+
+
+def _keeps_layout(node: ir.Node) -> bool:
+    is_activation = node.domain == STOCK and (len(node.inputs) == 1 or node.op_type == "PReLU")
+    return is_activation or node.domain == BRIDGE or traits_of(node).elementwise
 
 
 def _takes_any_layout(node: ir.Node) -> bool:

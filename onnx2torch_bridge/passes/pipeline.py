@@ -28,7 +28,7 @@ from .inlining import inline_functions
 from .interface import corrected_signature, declared_signature, keep_weights_out_of_inputs
 from .layers.recognition import recognise_layers, recognise_scoped_layers
 from .layers.recurrent.replacing import recognise_recurrent_layers
-from .layout import put_channels_last
+from .layout import guard_normalizations, put_channels_last
 from .scopes import assign_scopes, note_symbols
 from .shared_memory import copy_shared_results
 from .sizes.following import follow_edits
@@ -109,4 +109,5 @@ def refine(graph: ir.Graph) -> None:
     recognise_scoped_layers(graph)
     follow_edits(graph)
     put_channels_last(graph)
+    guard_normalizations(graph)
     copy_shared_results(graph)

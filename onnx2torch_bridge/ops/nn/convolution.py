@@ -42,8 +42,10 @@ def row_major(x: Tensor) -> Tensor:
 class RowMajor(Rearranging):
     """Restores torch's usual strides, for a result or for a convolution that `needs_row_major`."""
 
+    only_for_gradients: int = 0
+
     def forward(self, x: Tensor) -> Tensor:
-        return row_major(x)
+        return x if self.only_for_gradients and not x.requires_grad else row_major(x)
 
 
 @op(domain=BRIDGE)

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from ..base import MICROSOFT, Op, check_choice, op
 from ..precision import widened
-from .normalization import SimplifiedLayerNormalization, inverse_rms, moments
+from .normalization import SimplifiedLayerNormalization, group_norm, inverse_rms, moments
 from .windows import check_positive
 
 
@@ -133,7 +133,7 @@ class _GroupNorm(Op):
     def normalise(self, x: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
         # Half-precision models keep gamma and beta in float32.
         axis, wide = -1 if self.channels_last else 1, widened(x)
-        y = torch.group_norm(
+        y = group_norm(
             wide.movedim(axis, 1), self.groups, gamma.to(wide), beta.to(wide), self.epsilon
         )
         return (functional.silu(y) if self.activation else y).movedim(1, axis).to(x.dtype)

@@ -94,8 +94,8 @@ class QuantizeLinear(Op):
 
     def forward(self, x: Tensor, y_scale: Fixed, y_zero_point: Fixed | None = None) -> Tensor:
         if self._division_dtype(y_scale) == torch.float64:
-            return with_float64(self._quantized, x, y_scale, y_zero_point)
-        return self._quantized(x, y_scale, y_zero_point)
+            return with_float64(self._result, x, y_scale, y_zero_point)
+        return self._result(x, y_scale, y_zero_point)
 
     def _division_dtype(self, scale: Tensor) -> torch.dtype:
         if self.precision:
@@ -104,7 +104,10 @@ class QuantizeLinear(Op):
             return torch.float64
         return torch.float32 if scale.itemsize == 1 else scale.dtype
 
-    def _quantized(self, x: Tensor, y_scale: Tensor, y_zero_point: Tensor | None) -> Tensor:
+    def _result(self, x: Tensor, y_scale: Tensor, y_zero_point: Tensor | None) -> Tensor:
+        return self.quantize(x, y_scale, y_zero_point)
+
+    def quantize(self, x: Tensor, y_scale: Tensor, y_zero_point: Tensor | None = None) -> Tensor:
         steps, zero_point, kind = self.measure(x, y_scale, y_zero_point)
         return to_quantized(steps, zero_point, kind, bool(self.saturate))
 
@@ -167,7 +170,7 @@ class FakeQuantize(QuantizeLinear):
             axis=self.axis, block_size=self.block_size, output_dtype=self.dequantized_dtype
         )
 
-    def _quantized(self, x: Tensor, y_scale: Tensor, y_zero_point: Tensor | None) -> Tensor:
+    def _result(self, x: Tensor, y_scale: Tensor, y_zero_point: Tensor | None) -> Tensor:
         steps, zero_point, kind = self.measure(x, y_scale, y_zero_point)
         quantized = to_quantized(steps, zero_point, kind, bool(self.saturate))
         y = self.dequantize.forward(quantized, y_scale, y_zero_point)

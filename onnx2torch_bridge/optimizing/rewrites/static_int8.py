@@ -71,7 +71,7 @@ def _quantize(node: Any, x: Any, scale: Any, zero: Any = None) -> None:
     is_float = {op.precision, getattr(op, "dequantized_dtype", 0)} <= {0, dtypes.FLOAT}
     if not (is_byte and is_float and (grid := _grid(scale, zero))):
         return
-    nan = q.QuantizeLinear.forward(op, scale * torch.nan, scale, zero)
+    nan = op.quantize(scale * torch.nan, scale, zero)
     kernel = Quantize(grid, int(nan) + 128 * (zero.dtype == torch.int8))
     if calls(node, q.FakeQuantize):
         become(node, Dequantize(grid), insert(node, kernel, x))
@@ -144,7 +144,7 @@ def _quantized_constant(value: Any) -> tuple[Any, ...] | None:
     if getattr(op, "dequantize", op).made_dtype != torch.float32:
         return None
     if calls(value, q.FakeQuantize):
-        data = q.QuantizeLinear.forward(op, data, scale, zero)
+        data = op.quantize(data, scale, zero)
     return data, scale, zero
 
 

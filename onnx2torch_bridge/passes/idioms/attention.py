@@ -86,7 +86,12 @@ def _as_matmul(node: ir.Node) -> ir.Node | None:
 def _masking(
     match: Match, value: ir.Value | None, axes: int
 ) -> tuple[ir.Value, ir.Value, float] | None:
-    """The mask, scores and fill of a Where(mask, scores, fill) that hides scores."""
+    """The mask, scores and fill of `mask * scores + (1 - mask) * fill`, which hides scores.
+
+    A real Where hides even a score that is NaN, and no fused kernel does, so that one stays.
+    """
+    if match.maker(value, "Where"):
+        return None
     mask, scores, constant = selection(match, value)
     fill = number(constant, axes)
     if mask is None:
@@ -125,7 +130,7 @@ def _as_where(
     is_like_scores = measure and not measure.attributes and measure.inputs[0] is scores
     if given and rank(given) and is_like_scores and literal(one) is True:
         mask = given
-    selection = match.maker(softmax.inputs[0], "Where", "Add")
+    selection = match.maker(softmax.inputs[0], "Add")
     assert selection is not None
     replace(selection, "Where", mask, scores, constant_of(fill, element_type(scores)))
     return scores

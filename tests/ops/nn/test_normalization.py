@@ -5,6 +5,7 @@ import onnx
 import pytest
 import torch
 from onnx import helper
+from onnx.helper import make_node
 from torch import nn
 
 import onnx2torch_bridge as bridge
@@ -279,11 +280,13 @@ def test_the_steps_around_an_instance_norm_leave_no_trace(tmp_path):
 
 
 @pytest.mark.parametrize("attributes", [{}, {"num_groups": 2}], ids=["instance", "group"])
-def test_channels_last_input_with_a_large_mean(attributes):
+@pytest.mark.parametrize("constant", [(), (1, 2)], ids=["inputs", "constants"])
+def test_channels_last_input_with_a_large_mean(attributes, constant):
     x, gain = floats(2, 16, 16, 4) + 300, np.ones(4, np.float32)
     name = "GroupNormalization" if attributes else "InstanceNormalization"
-    model, _ = node_model(name, [x.transpose(0, 3, 1, 2), gain, gain * 0], attributes)
-    inputs = [torch.tensor(x).permute(0, 3, 1, 2), torch.ones(4), torch.zeros(4)]
+    arrays = [x.transpose(0, 3, 1, 2), gain, gain * 0]
+    model, feeds = node_model(name, arrays, attributes, constant=constant)
+    inputs = list(map(torch.from_numpy, feeds.values()))
     exact = nn.functional.group_norm(inputs[0].double(), attributes.get("num_groups", 4))
     torch.testing.assert_close(bridge.convert(model)(*inputs), exact.float(), rtol=0, atol=2e-4)
 
@@ -294,3 +297,20 @@ def test_a_single_pixel_gives_just_the_bias(constant):
     model, feeds = node_model("InstanceNormalization", inputs, constant=constant, dynamic=True)
     (y,) = run_bridge(model, feeds)
     assert (y == inputs[2][:, None, None]).all()
+
+
+@pytest.mark.parametrize("name", ["BatchNormalization", "InstanceNormalization"])
+@pytest.mark.parametrize("shape", [(1, 3, 3, 4), (2, 1, 3, 4), (2, 3, 1, 4)])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_gradients_beside_a_transpose(name, shape, is_transposed):
+    x = floats(*shape) if is_transposed else floats(*shape).transpose(0, 3, 1, 2).copy()
+    weights = {key: abs(floats(4, seed=ord(key))) for key in "gbmv"[: 4 if "Batch" in name else 2]}
+    nodes = [
+        make_node("Transpose", ["x"], ["image"], perm=[0, 3, 1, 2])
+        if is_transposed
+        else make_node("Identity", ["x"], ["image"]),
+        make_node(name, ["image", *weights], ["normal"]),
+        make_node("Transpose", ["normal"], ["y"], perm=[0, 2, 3, 1]),
+    ]
+    module = bridge.convert(make_model(nodes, {"x": x}, ["y"], weights)).double()
+    assert torch.autograd.gradcheck(module, torch.tensor(x).double().requires_grad_())

@@ -26,7 +26,8 @@ MODELS = {
     "keras-images": (110, {"Linear": 1, "LayerNorm": 1, "GroupNorm": 1, "RMSNorm": 1}),
     "keras-sequences": (138 + 12, {"Conv1d": 1, "LayerNorm": 1}),  # ONNX's LSTM has two biases.
     "keras-twice": (44, {"Linear": 2, "GroupNorm": 2}),
-    "flax-layers": (355, {"Linear": 5, "LayerNorm": 2, "GroupNorm": 1, "Attention": 1}),
+    # Its attention is masked by a Where, which no fused kernel equals.
+    "flax-layers": (355, {"Linear": 5, "LayerNorm": 2, "GroupNorm": 1, "Attention": 0}),
     "keras-mha": (3075, {"Linear": 7, "LayerNorm": 2, "Attention": 1, "Embedding": 1}),
     "keras-lstm": (1447 + 48, {"Linear": 1, "Embedding": 1, "Add": 0}),
     "keras-cnn": (2197 - 8, {"Linear": 2, "Conv2d": 5}),  # One BatchNorm is folded into a Conv.
