@@ -13,12 +13,14 @@ if TYPE_CHECKING:
     from .module.converted import ConvertedModule as ConvertedModule
     from .module.unfreezing import unfreeze_quantized as unfreeze_quantized
     from .ops.registry import register_op as register_op
+    from .ops.tensor.index_checks import checking_indices as checking_indices
     from .optimizing.optimization import optimize as optimize
     from .validation.verification import verify as verify
 
 # Loaded on first use, so that importing the package, or asking for --help, does not load torch.
 _HOMES = {
     "ConvertedModule": ".module.converted",
+    "checking_indices": ".ops.tensor.index_checks",
     "convert": ".conversion",
     "export": ".exporting",
     "inspect": ".inspection",

@@ -95,8 +95,8 @@ class _Builder:
         """The placeholder of each optional input, by its Default node."""
         self.layout = Layout(self.graph)
         self.symbols: dict[str | None, Any] = {}
-        self._end = self.graph._root
-        """fx's list of nodes is a ring, which this closes."""
+        self._end = self.graph.output(None)
+        self.graph.inserting_before(self._end)
         self._stacks: dict[int, Stack] = {}
         self._layers: dict[tuple[Any, ...], dict[naming.Path, Member]] = {}
         self._crossings: dict[tuple[ir.Value, Slot], fx.Node] = {}
@@ -145,7 +145,7 @@ class _Builder:
             self.layout.symbols[made] = self.symbols[value.name]
 
     def finish(self, cls: type[Graph], result: Any) -> Graph:
-        self.graph.output(result)
+        self._end.args = (result,)
         self.host.remove_unused()
         module = cls()
         group(self.layout, module, reserved_names())

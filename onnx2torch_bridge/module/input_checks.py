@@ -28,7 +28,7 @@ def checked(
     if dtype is None:
         return value
     if dtype.is_floating_point:
-        return widen(value, dtype) if widen and value.itemsize < 8 else value
+        return widen(value, dtype) if widen is not None and value.itemsize < 8 else value
     return widened_input(value, dtype)  # Arithmetic in the narrower type could wrap.
 
 

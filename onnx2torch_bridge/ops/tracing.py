@@ -60,12 +60,12 @@ class _Guards(TorchFunctionMode):
         if name in _READS or name == "__len__":
             read = args[0].size(0) if name == "__len__" else args[0].detach()
             read = read.bool() if name == "__bool__" else read
-            _check()(read.reshape(-1).double(), [float(x) for x in read.reshape(-1).tolist()])
+            _check()(read.reshape(-1).cpu().double(), [float(x) for x in read.reshape(-1).tolist()])
         return func(*args, **(kwargs or {}))
 
 
 def _require_equal(found: Tensor, traced: list[float]) -> Tensor:
-    if not torch.equal(found.cpu(), torch.tensor(traced, dtype=torch.float64)):
+    if not torch.equal(found, torch.tensor(traced, dtype=torch.float64)):
         raise RuntimeError("This trace does not hold for these inputs. Trace the model on them.")
     return found
 

@@ -55,9 +55,6 @@ def test_case_is_right_and_waits_just_where_listed(name, gpu, monkeypatch, reque
     if gpu == FAKE and name in ("test_attention_4d_fp16", "test_attention_4d_causal_fp16"):
         reason = "The CPU's float16 attention, which is too coarse, stands in for CUDA's."
         request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
-    if gpu == FAKE and name.startswith(("test_adam", "test_lstm", "test_rnn", "test_simple_rnn")):
-        reason = "Adam uses float64, and recurrent wrappers hand cuDNN their weights in pieces."
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=False))
     monkeypatch.setattr(OnGpu, "device", gpu)
     CASES[name]()
     if OnGpu.runs_again:

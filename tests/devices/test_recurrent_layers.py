@@ -30,7 +30,6 @@ def test_a_stock_layer_on_gpu(op_type, gpu):
     np.testing.assert_allclose(run_on_gpu(module, [x], gpu).outputs, module(x).detach(), 1e-4, 1e-5)
 
 
-@pytest.mark.xfail(reason="The wrappers hand cuDNN their weights in pieces.", strict=False)
 @pytest.mark.parametrize("is_constant", [True, False], ids=["weights", "inputs"])
 @pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
 @pytest.mark.parametrize("op_type", GATES)

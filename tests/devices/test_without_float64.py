@@ -58,6 +58,7 @@ BY_WAY_OF_THE_CPU = {
     "einsum": ("Einsum", [SMALL[0], SMALL[0]], {"equation": "bij,bjk->ik"}),
     "power": ("Pow", [floats(5), ints(3)]),
     "root": ("Pow", [SMALL, HALF]),
+    "shrink": ("Shrink", [SMALL], {"bias": 1.5, "lambd": 2.5}),
     "erf": ("Erf", [SMALL], {}, {"opset": 9}),
     **{name: (name, [SMALL]) for name in ("ReduceL2", "ReduceLogSum", "ReduceLogSumExp")},
     "resize": ("Resize", [SMALL, None, None, ints(1, 2, 5, 7)], {"mode": "linear"}),

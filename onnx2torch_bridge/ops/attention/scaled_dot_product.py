@@ -10,6 +10,8 @@ from ..nn.kernel_faults import attention_drops_nan
 
 _ALIGNMENT = 8
 """CUDA's fused kernels take only widths that are multiples of this."""
+_EFFICIENT_KERNEL_SHARES_HEADS = torch.__version__ >= "2.14" and torch.version.hip is None
+"""Otherwise shared heads with a mask, or in float32, get the kernel that stores every score."""
 _SMALL_OFFSET = 2.0**6
 """Up to this offset, rounding moves a row's gradients by four millionths at most."""
 
@@ -191,9 +193,12 @@ def _kernel(
             mask, causal = within_window(q, k, 0) if causal else q.new_zeros(1, 1), False
         q, k = nan_for_infinity(q), k if is_traced or k.shape[2] > 1 else nan_for_infinity(k)
     if k.shape[1] == v.shape[1] and k.shape[1] < q.shape[1]:
-        return functional.scaled_dot_product_attention(
-            q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=True
-        )
+        needs_efficient_kernel = q.is_cuda and (mask is not None or q.itemsize > 2)
+        if _EFFICIENT_KERNEL_SHARES_HEADS or not needs_efficient_kernel:
+            return functional.scaled_dot_product_attention(
+                q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=True
+            )
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     return functional.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale)
 
 

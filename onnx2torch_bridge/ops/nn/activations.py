@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from ..base import MICROSOFT, Elementwise, Op, check_choice, op
 from ..math.elementwise import Unary
 from ..math.unsigned import SIGNED
-from ..precision import as_real, widened
+from ..precision import on_reals, widened
 from ..torch_calls import torch_call
 
 
@@ -123,9 +123,11 @@ class Shrink(Elementwise):
     lambd: float = 0.5
 
     def forward(self, input: Tensor) -> Tensor:
-        x = as_real(input)
+        return on_reals(self._shrunk, input)
+
+    def _shrunk(self, x: Tensor) -> Tensor:
         above = torch.where(x > self.lambd, x - self.bias, 0)
-        return torch.where(x < -self.lambd, x + self.bias, above).to(input.dtype)
+        return torch.where(x < -self.lambd, x + self.bias, above)
 
 
 class ScaledTanh(Elementwise):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..base import BRIDGE, Op, check_choice, first, op
+from ..precision import with_float64
 
 TRAINING = "ai.onnx.preview.training"
 
@@ -52,10 +53,13 @@ class Adam(Op):
     norm_coefficient_post: float = 0.0
 
     def forward(self, R: Tensor, T: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+        rate = R * with_float64(self._correction, T, R.dtype)
+        return _by_kind(self._step(rate, *group) for group in _by_variable(inputs, 4))
+
+    def _correction(self, T: Tensor, dtype: torch.dtype) -> Tensor:
         steps = T.clamp(min=1).double()  # 1 - beta**T cancels in float32.
         correction = (1 - self.beta**steps).sqrt() / (1 - self.alpha**steps)
-        rate = R * torch.where(T > 0, correction, 1).to(R.dtype)
-        return _by_kind(self._step(rate, *group) for group in _by_variable(inputs, 4))
+        return torch.where(T > 0, correction, 1).to(dtype)
 
     def _step(self, rate: Tensor, x: Tensor, g: Tensor, v: Tensor, h: Tensor) -> tuple[Tensor, ...]:
         g = g + self.norm_coefficient * x

@@ -192,6 +192,10 @@ class Recurrent(Op):
         if len(order) > 1:
             gates = [weight.chunk(len(order)) for weight in weights]
             weights = [torch.cat([parts[i] for i in order]) for parts in gates]
+        if cell.W.is_cuda:  # cuDNN would copy them into one block itself, with a warning.
+            block = torch.cat([weight.flatten() for weight in weights])
+            pieces = block.split([weight.numel() for weight in weights])
+            weights = [piece.view(w.shape) for piece, w in zip(pieces, weights, strict=True)]
         # cuDNN has a backward pass only in training mode, which without dropout is no different.
         return weights, cell.B is not None, 1, 0.0, torch.is_grad_enabled(), False, False
 
