@@ -67,8 +67,8 @@ class Parts:
         own = self._metas.get(module) or getattr(module, CHAIN_META, {})
         meta = own or around
         if "forward" not in vars(module) and _is_part(module, own):
-            origin, op_type = meta.get(ORIGIN), getattr(module, "onnx_op", ("", ""))[1]
-            is_its_node = bool(own) or (origin and origin.op_type == op_type)
+            origin, key = meta.get(ORIGIN), getattr(module, "onnx_op", None)
+            is_its_node = own or key is None or (origin and origin.op_type == key[1])
             self.all[module] = Part(module, path, model, meta if is_its_node else {})
         if isinstance(module, Op):
             return  # Its subgraphs run any number of times.

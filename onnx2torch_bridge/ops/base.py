@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from .dtypes import FLOAT, NAMES, STANDARD_FLOATS, torch_dtype
+from .onnx_nodes import as_onnx_node, is_traced_for_onnx
 from .tracing import call_as_leaf, guarding_sizes, is_jit_tracing
 
 ML = "ai.onnx.ml"
@@ -115,6 +116,8 @@ class Op(nn.Module):
         if is_jit_tracing():
             with guarding_sizes():
                 return super().__call__(*args, **kwargs)
+        if torch.compiler.is_exporting() and is_traced_for_onnx() and not kwargs:
+            return as_onnx_node(self, args, super().__call__(*args), CONTEXT_KEYWORDS)
         return super().__call__(*args, **kwargs)
 
     def keywords(self) -> dict[str, Any]:

@@ -4,12 +4,14 @@ import json
 from collections import Counter
 from functools import cache
 from io import BytesIO
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 import torch
 from onnx.helper import make_node
+from peft import LoraConfig, get_peft_model
 from torch import nn
 
 import onnx2torch_bridge as bridge
@@ -17,6 +19,9 @@ from onnx2torch_bridge.compare import Tolerance
 from onnx2torch_bridge.errors import ExportError
 from onnx2torch_bridge.passes.provenance import ROLES
 from tests.helpers import TIGHT, assert_same, floats, ints, make_model, run_onnxruntime
+
+DECODER = Path(__file__).parents[1] / "saved/format-1/decoder-int4/model.onnx"
+UINT8 = onnx.TensorProto.UINT8
 
 
 class Around(nn.Module):
@@ -297,3 +302,50 @@ def test_renaming_needs_no_tracing():
         bridge.export(classifier(), **names, dynamic_axes={"q": {1: "columns"}})
     with pytest.raises(ExportError, match="must differ"):
         bridge.export(classifier(), input_names=["y"])
+
+
+@pytest.mark.parametrize(
+    ("make", "kept", "shapes"),
+    [
+        (quantised, {"QuantizeLinear", "QLinearConv", "MatMulInteger"}, [(2, 3, 4, 6), (3, 3, 4, 6)]),
+        (recurrent, {"LSTM"}, [(4, 2, 3), (7, 2, 3)]),
+    ],
+    ids=["quantised", "recurrent"],
+)
+def test_torch_s_own_exporter_keeps_operators_too(make, kept, shapes):
+    net = Around(lambda self, x: self.inner(x * 2), inner=make()).eval()
+    free = ({0: torch.export.Dim.DYNAMIC},)
+    program = torch.onnx.export(net, (torch.randn(shapes[0]),), dynamic_shapes=free, verbose=False)
+    found = operators(program.model_proto).keys()
+    assert found >= kept
+    assert not found & {"Round", "Scan", "Loop"}
+    assert_runs_alike(program.model_proto, net, *shapes)
+
+
+def test_lora_on_a_4_bit_decoder():
+    model = bridge.convert(DECODER)
+    original = bridge.export(model)
+
+    def inputs(batch, length, past):
+        torch.manual_seed(length)
+        ids, mask = torch.randint(9, (batch, length)), torch.ones(batch, past + length).long()
+        return ids, mask, *torch.randn(4, batch, 1, past, 16)
+
+    adapted = get_peft_model(model, LoraConfig(r=2, target_modules=["qkv_proj"])).train()
+    before = adapted(*inputs(2, 3, 0))[0]
+    before.square().mean().backward()
+    torch.optim.Adam(adapted.parameters(), 0.05).step()
+    assert not torch.allclose(adapted(*inputs(2, 3, 0))[0], before, atol=1e-3)
+    exported = bridge.export(model, args=inputs(1, 3, 0))
+    assert operators(exported) >= operators(original)
+    assert exported.graph.input == original.graph.input
+    assert exported.opset_import == original.opset_import
+
+    def packed(file):
+        return sorted(each.raw_data for each in file.graph.initializer if each.data_type == UINT8)
+
+    assert packed(exported) == packed(original) != []
+    for given in (inputs(3, 5, 0), inputs(2, 1, 4)):
+        feeds = dict(zip(model.signature.inputs, (each.numpy() for each in given), strict=True))
+        expected = [each.detach().numpy() for each in adapted.eval()(*given)]
+        assert_same(run_onnxruntime(exported, feeds), expected, Tolerance(1e-3, 1e-3))
