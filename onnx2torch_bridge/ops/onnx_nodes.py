@@ -56,7 +56,10 @@ def as_onnx_node(
     made = torch.onnx.ops.symbolic_multi_out(
         f"{domain}::{op_type}",
         args,
-        {name: list(each) if isinstance(each, tuple) else each for name, each in attributes.items()},
+        {
+            name: list(each) if isinstance(each, tuple) else each
+            for name, each in attributes.items()
+        },
         dtypes=[each.dtype for each in results],
         shapes=[each.shape for each in results],
         version=1 if domain else None,

@@ -307,7 +307,11 @@ def test_renaming_needs_no_tracing():
 @pytest.mark.parametrize(
     ("make", "kept", "shapes"),
     [
-        (quantised, {"QuantizeLinear", "QLinearConv", "MatMulInteger"}, [(2, 3, 4, 6), (3, 3, 4, 6)]),
+        (
+            quantised,
+            {"QuantizeLinear", "QLinearConv", "MatMulInteger"},
+            [(2, 3, 4, 6), (3, 3, 4, 6)],
+        ),
         (recurrent, {"LSTM"}, [(4, 2, 3), (7, 2, 3)]),
     ],
     ids=["quantised", "recurrent"],
