@@ -77,7 +77,7 @@ for _ in range(10):
     optimizer.step()
 report("adapted", adapted.eval())
 
-# peft put the adapters into `model`. They are not merged, which would round them.
+# The adapters stay beside the 4-bit weights. Merging would round them away.
 example = tuple(first_inputs(encoded("An example")).values())
-bridge.export(model, "smollm2-lora.onnx", args=example, check=True)
+bridge.export(adapted, "smollm2-lora.onnx", args=example, check=True)
 report("exported", bridge.convert("smollm2-lora.onnx"))

@@ -44,13 +44,9 @@ class Naming:
 
     def of_arguments(self, module: nn.Module, args: tuple[Any, ...]) -> dict[str, Tensor]:
         """The tensors in `args`. Those that are given no name take their parameter's."""
-        try:
-            arguments = inspect.signature(module.forward).bind(*args).arguments
-        except TypeError as error:
-            raise ExportError(f"args does not fit the module's forward: {error}.") from error
         tensors = [
             ("_".join(str(step).strip("[]'.") for step in path), leaf)
-            for path, leaf in pytree.tree_flatten_with_path(dict(arguments))[0]
+            for path, leaf in pytree.tree_flatten_with_path(bound_arguments(module, args))[0]
             if isinstance(leaf, Tensor)
         ]
         if (given := len(self.input_names)) > len(tensors):
@@ -122,6 +118,13 @@ class Naming:
         for value in (*graph.inputs, *results):
             if value.shape is not None:
                 value.shape = ir.Shape(list(map(renamed, value.shape)))
+
+
+def bound_arguments(module: nn.Module, args: tuple[Any, ...]) -> dict[str, Any]:
+    try:
+        return dict(inspect.signature(module.forward).bind(*args).arguments)
+    except TypeError as error:
+        raise ExportError(f"args does not fit the module's forward: {error}.") from error
 
 
 def _filled(given: Sequence[str], own: Sequence[str]) -> list[str]:

@@ -77,6 +77,8 @@ class Call:
     received: list[Received] = field(default_factory=list)
     foreign: list[Handover] = field(default_factory=list)
     result: Handover | None = None
+    ends: list[Any] = field(default_factory=list)
+    """A converted model's arguments and results in the example."""
     reads_data: bool = False
     """Whether a size may depend on values."""
 
@@ -138,6 +140,7 @@ class _Recorder(fx.Interpreter):
             each.sizes = _inferred_sizes(each)
         if call.result and isinstance(module, ConvertedModule):
             self._note_declared_results(module, call.result)
+            call.ends = pytree.tree_leaves((self.args, result))
         return result
 
     def _inputs(self) -> list[Any]:

@@ -1,11 +1,13 @@
 """Exports a module that mixes converted parts with other code, by joining the graphs of both."""
 
+import inspect
 from dataclasses import replace
 from typing import Any
 
 import onnx_ir as ir
 import torch
 from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 
 from ..errors import ExportError
 from ..ir_tools.cleanup import pin_outputs, remove_identities, remove_unused_nodes
@@ -21,7 +23,7 @@ from ..reading.signature import Signature
 from ..reading.value_types import Dim, dims
 from .emitter import NeedsTracing, Tensors
 from .models import assemble, at_opset, check_opset, fold_transposes, own_opset
-from .naming import Naming
+from .naming import Naming, bound_arguments
 from .parts import Parts
 from .recording import Call, Received, Recording, Sent
 from .replaying import Replay
@@ -48,11 +50,12 @@ def write_mixed(
         if whole := _record_whole(module, recording, args):
             args = ()
         else:
-            if isinstance(module, ConvertedModule):
-                naming = naming.completed_by(module.signature)
-            args = copies(args)
+            args, given = copies(args), copies(args)
+            bound_arguments(module, args)
+            result = recording.run(module, given)
+            if model := _model_behind(module, recording, pytree.tree_leaves((given, result))):
+                naming = naming.completed_by(model.signature)
             inputs = naming.of_arguments(module, args)
-            recording.run(module, copies(args))
     replay = Replay(module, recording, whole)
     graph, limits = _trace_user_code(replay, args, inputs, naming, recording)
     calls, received = recording.calls, recording.received
@@ -107,6 +110,22 @@ def _record_whole(module: nn.Module, recording: Recording, args: tuple[Any, ...]
         recording.events.clear()
         return None
     return recording.calls[0]
+
+
+def _model_behind(
+    module: nn.Module, recording: Recording, ends: list[Any]
+) -> ConvertedModule | None:
+    """The converted model whose interface the module has. peft's, for one, only passes calls on."""
+    if isinstance(module, ConvertedModule):
+        return module
+    if not recording.calls or not isinstance(
+        model := recording.calls[0].part.module, ConvertedModule
+    ):
+        return None
+    parameters = inspect.signature(module.forward).parameters.values()
+    has_own_names = any(each.kind is each.POSITIONAL_OR_KEYWORD for each in parameters)
+    own_ends = [each for each in recording.calls[0].ends if each is not None]
+    return model if not has_own_names and [*map(id, ends)] == [*map(id, own_ends)] else None
 
 
 def _trace_user_code(

@@ -340,10 +340,10 @@ def test_lora_on_a_4_bit_decoder():
     before.square().mean().backward()
     torch.optim.Adam(adapted.parameters(), 0.05).step()
     assert not torch.allclose(adapted(*inputs(2, 3, 0))[0], before, atol=1e-3)
-    exported = bridge.export(model, args=inputs(1, 3, 0))
+    exported = bridge.export(adapted, args=inputs(1, 3, 0))
     assert operators(exported) >= operators(original)
-    assert exported.graph.input == original.graph.input
-    assert exported.opset_import == original.opset_import
+    assert bridge.inspect(exported).signature.inputs == model.signature.inputs
+    assert bridge.inspect(exported).signature.output_names == model.signature.output_names
 
     def packed(file):
         return sorted(each.raw_data for each in file.graph.initializer if each.data_type == UINT8)
