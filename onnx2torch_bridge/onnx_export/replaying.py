@@ -35,6 +35,8 @@ class _Player:
         self.recording, self.whole = recording, whole
         self.constant: set[Received] = set()
         """Those whose sizes follow from fixed sizes alone."""
+        self.order: dict[Received, None] = {}
+        """As the code gets them."""
 
     def play(self, module: nn.Module, args: tuple[Any, ...], received: list[Tensor]) -> Any:
         calls = self.recording.calls
@@ -86,7 +88,7 @@ class _CallPlayer:
     def _send(self, values: Any) -> None:
         for leaf in pytree.tree_leaves(plain_sizes(values)):
             if isinstance(leaf, Tensor):
-                self._send_tensor(leaf.clone())  # The code may go on to change it in place.
+                self._send_tensor(_copy(leaf))
             elif type(leaf) in NUMBER_TYPES:
                 self.sizes_vary |= not has_static_value(leaf)
                 self._send_tensor(torch.scalar_tensor(leaf, dtype=NUMBER_TYPES[type(leaf)]))
@@ -109,6 +111,7 @@ class _CallPlayer:
     def _receive(self, slot: Received) -> Any:
         """Tells the tracer which of the sizes are those that it knows already."""
         tensor = self.player.received[slot]
+        self.player.order[slot] = None
         if not self.sizes_vary:
             self.player.constant.add(slot)
         for size, inferred, real in zip(tensor.shape, slot.sizes, slot.example.shape, strict=True):
@@ -116,7 +119,12 @@ class _CallPlayer:
                 torch._check(size == real)
             elif inferred in self.symbols and self.symbols[inferred][1] == real:
                 torch._check(size == self.symbols[inferred][0])
-        return tensor.shape[0] if slot.is_size else tensor.clone()
+        return tensor.shape[0] if slot.is_size else _copy(tensor)
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    """The code may go on to change it in place. Keeping its strides fails for a free size of 0."""
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _diverged() -> ExportError:

@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 
 from ..errors import ExportError
 from ..ir_tools.cleanup import pin_outputs, remove_identities, remove_unused_nodes
-from ..ir_tools.editing import Rewrite, attribute, remove, walk
+from ..ir_tools.editing import Rewrite, attribute, remove, set_attribute, walk
 from ..module.converted import ConvertedModule
 from ..module.hooks import has_forward_hooks
 from ..module.origin import ModelInfo
@@ -147,6 +147,10 @@ def _trace_user_code(
     graph = program.model.graph
     for value, name in zip(graph.inputs, inputs, strict=False):
         value.name = name
+    arrivals = dict(zip(received, graph.inputs[len(inputs) :], strict=True))
+    _read_sizes_early(
+        graph, [*graph.inputs[: len(inputs)], *map(arrivals.__getitem__, replay.player.order)]
+    )
     # As inputs, weights are not folded into copies of themselves.
     state = dict(replay.named_buffers(remove_duplicate=False))
     state.update(replay.named_parameters(remove_duplicate=False))
@@ -159,6 +163,22 @@ def _trace_user_code(
         program.optimize()
     _raise_to_newest(program.model, weights, recording.tensors)
     return graph, size_limits(program)
+
+
+def _read_sizes_early(graph: ir.Graph, inputs: list[ir.Value]) -> None:
+    """torch reads a size from any input that has it, even one that is yet to be computed from it."""
+    first: dict[Dim, tuple[ir.Value, int]] = {}
+    for value in inputs:
+        for axis, size in enumerate(dims(value.shape) or ()):
+            first.setdefault(size, (value, axis))
+    for node in graph:
+        start = attribute(node, "start", -1) if node.op_type == "Shape" else -1
+        is_one_size = start >= 0 and attribute(node, "end") == start + 1
+        if is_one_size and (value := node.inputs[0]) and value in inputs:
+            source, axis = first[(dims(value.shape) or ())[start]]
+            node.replace_input_with(0, source)
+            set_attribute(node, "start", axis)
+            set_attribute(node, "end", axis + 1)
 
 
 def _raise_to_newest(model: ir.Model, weights: dict[ir.Value, Tensor], tensors: Tensors) -> None:

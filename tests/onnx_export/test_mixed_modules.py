@@ -166,7 +166,8 @@ def test_an_lstm_that_is_called_twice_is_stored_once():
 def test_preprocessing_a_detector_and_a_classifier_make_one_file():
     def pipeline(self, x):
         boxes = self.detector((x - self.mean)[None])
-        return boxes, self.classifier(boxes.abs().sqrt()).argmax(1)
+        scores = self.classifier(boxes.abs().sqrt() + torch.ones(boxes.shape[0], 1))
+        return torch.cat([boxes, scores], 1), self.classifier(boxes[scores[:, 0] > 0.1])
 
     mean = nn.Buffer(torch.tensor([0.1, 0.2, 0.3]))
     net = Around(pipeline, mean=mean, detector=detector(), classifier=classifier())
