@@ -18,6 +18,7 @@ from ..ops.dtypes import FLOAT, STANDARD_FLOATS
 from ..opsets.downgrade import type_text, typed_inputs, typed_outputs
 from ..passes.fusions.matching import follow_with
 from ..passes.inference import infer_types
+from .emitter import Tensors
 
 Slots = list[tuple[ir.Value | None, set[str]]]
 """A node's inputs or outputs, each with the types that it may have."""
@@ -25,14 +26,19 @@ Slots = list[tuple[ir.Value | None, set[str]]]
 _FLOAT32 = "tensor(float)"
 
 
-def cast_around_float32_operators(graph: ir.Graph, opsets: dict[str, int], cast_to: int) -> None:
+def cast_around_float32_operators(
+    graph: ir.Graph, opsets: dict[str, int], tensors: Tensors
+) -> None:
     """Call this once types are inferred."""
+    cast_to = tensors.cast_to or tensors.narrowed_to
     wanted = type_text(ir.TensorType(ir.DataType(cast_to)))
     casts: dict[tuple[ir.Node, str, int], ir.Node] = {}
 
     def needs_cast(value: ir.Value, allowed: set[str]) -> bool:
         if not value.uses() or wanted in allowed or _FLOAT32 not in allowed:
             return False
+        if tensors.narrowed_to:
+            return element_type(value) == cast_to
         is_float = isinstance(value.type, ir.TensorType) and element_type(value) in STANDARD_FLOATS
         return is_float or allowed == {_FLOAT32}
 

@@ -28,6 +28,8 @@ class Tensors:
         """What an element type has become, if the module was cast."""
         self.cast_to = 0
         """The type of all floats, if a cast has given them one."""
+        self.narrowed_to = 0
+        """The type of a 16-bit file's 16-bit parts, if a cast has left its float32 parts alone."""
         self._state = set(map(id, root.state_dict(keep_vars=True).values()))
         named = (*root.named_buffers(), *root.named_parameters())
         self._names = {id(tensor): name for name, tensor in named}
@@ -39,6 +41,7 @@ class Tensors:
         if model is not None:
             is_uniform = model._following(dtypes.FLOAT) == model._cast_to
             other.following, other.cast_to = model._following, model._cast_to if is_uniform else 0
+            other.narrowed_to = 0 if is_uniform else model._cast_to
         return other
 
     def constant(self, data: Any, element_type: int | None = None) -> Constant:

@@ -100,8 +100,8 @@ def settle(
     _dissolve_steps(graph)
     remove_unused_nodes(graph)
     infer_types(graph, follow_sizes=follow_sizes)
-    if tensors.cast_to:
-        cast_around_float32_operators(graph, _with_all_domains(graph, opsets), tensors.cast_to)
+    if tensors.cast_to or tensors.narrowed_to:
+        cast_around_float32_operators(graph, _with_all_domains(graph, opsets), tensors)
 
 
 def assemble(

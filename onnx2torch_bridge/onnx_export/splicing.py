@@ -166,7 +166,7 @@ def _trace_user_code(
 
 
 def _read_sizes_early(graph: ir.Graph, inputs: list[ir.Value]) -> None:
-    """torch reads a size from any input that has it, even one that is yet to be computed from it."""
+    """torch reads a size from any input that has it, even one that depends on that size."""
     first: dict[Dim, tuple[ir.Value, int]] = {}
     for value in inputs:
         for axis, size in enumerate(dims(value.shape) or ()):

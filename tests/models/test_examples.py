@@ -1,5 +1,6 @@
 """The scripts in examples/, run as a user would run them."""
 
+import os
 import runpy
 import sys
 from pathlib import Path
@@ -45,6 +46,19 @@ def test_lora(run):
     tuned = onnx.load("minilm-lora.onnx")
     assert tuned.opset_import[0].version == 11
     assert tuned.graph.input == original.graph.input
+
+
+@pytest.mark.exhaustive
+def test_lora_on_4_bits(run):
+    if not (folder := os.environ.get("SMOLLM2_INT4")):
+        pytest.skip("set SMOLLM2_INT4 to the folder that the example's first command writes")
+    assert run("lora_int4.py", folder) == {"before": 0, "adapted": 100, "exported": 100}
+    original = onnx.load(Path(folder) / "model.onnx", load_external_data=False)
+    counts = [
+        sum(node.op_type == "MatMulNBits" for node in each.graph.node)
+        for each in (original, onnx.load("smollm2-lora.onnx"))
+    ]
+    assert counts[0] == counts[1] > 0
 
 
 def test_super_resolution_beats_bicubic(run):

@@ -180,6 +180,7 @@ def test_preprocessing_a_detector_and_a_classifier_make_one_file():
     assert roles["mean"] == "buffer"
 
 
+@pytest.mark.exhaustive
 def test_a_count_that_depends_on_data_is_not_built_in():
     net = Around(lambda self, x: sum(list(self.detector(x))), detector=detector())
     with pytest.raises(ExportError, match="Axis 0 of a result of 'detector' can vary"):
@@ -199,6 +200,7 @@ def test_a_branch_for_an_empty_result_is_refused():
         bridge.export(mean_box_if_more_than(0), args=torch.tensor(floats(1, 9, 3)))
 
 
+@pytest.mark.exhaustive
 def test_fixed_sizes_stay_numbers_for_the_code_that_follows():
     net = Around(lambda self, x: torch.stack(list(self.model(x).squeeze())), model=classifier())
     exported = bridge.export(net, args=torch.ones(1, 4), opset=13, check=True)
@@ -206,6 +208,7 @@ def test_fixed_sizes_stay_numbers_for_the_code_that_follows():
     assert str(bridge.inspect(exported).signature).endswith("float32[7])")
 
 
+@pytest.mark.exhaustive
 def test_a_weight_that_both_sides_use_is_stored_once():
     def tied(self, x):
         return self.model(x) @ next(each for each in self.parameters() if each.ndim == 2)
@@ -239,7 +242,16 @@ def overwrite_input(model):
     model.layers[1].conv = Around(lambda self, x: x.mul_(3).sin())
 
 
-@pytest.mark.parametrize("edit", [replace_block, wrap_block, hook_everything, overwrite_input])
+@pytest.mark.parametrize(
+    "edit",
+    [
+        hook_everything,
+        *(
+            pytest.param(edit, marks=pytest.mark.exhaustive)
+            for edit in (replace_block, wrap_block, overwrite_input)
+        ),
+    ],
+)
 def test_other_code_inside_a_converted_model(edit):
     model = bridge.convert(network_file())
     edit(model)
@@ -260,6 +272,7 @@ def test_a_free_size_that_inserted_code_fixes_is_refused():
         bridge.export(model, args=torch.randn(2, 3, 4, 4))
 
 
+@pytest.mark.exhaustive
 def test_a_size_that_may_be_free_is_checked_when_the_file_runs():
     pairs = converted([make_node("Reshape", ["x", "to"], ["y"])], ["n"], ["y"], {"to": ints(-1, 2)})
     net = Around(lambda self, x: sum(list(self.pairs(x))), pairs=pairs)
@@ -269,6 +282,7 @@ def test_a_size_that_may_be_free_is_checked_when_the_file_runs():
         run_onnxruntime(exported, {"x": floats(8)})
 
 
+@pytest.mark.exhaustive
 def test_blocks_on_their_own():
     layers = bridge.convert(network_file()).layers
     for block in (layers, layers[1]):
@@ -278,6 +292,7 @@ def test_blocks_on_their_own():
         assert_runs_alike(exported, block, (1, 4, 3, 8))
 
 
+@pytest.mark.exhaustive
 def test_a_hook_on_a_convolution_with_uneven_padding():
     nodes = [make_node("Conv", ["x", "w"], ["y"], auto_pad="SAME_UPPER", strides=[2, 2])]
     model = converted(nodes, ["n", 3, "h", "w"], ["y"], {"w": floats(4, 3, 3, 3)})
@@ -287,6 +302,7 @@ def test_a_hook_on_a_convolution_with_uneven_padding():
     assert_runs_alike(exported, model, (1, 3, 7, 10), (3, 3, 4, 5))
 
 
+@pytest.mark.exhaustive
 def test_a_half_model_inside_a_float32_wrapper():
     net = Around(lambda self, x: self.model(x.half()).float(), model=classifier().half())
     exported = bridge.export(net, args=torch.randn(2, 4), dynamic_axes={"x": {0: "n"}})
@@ -313,7 +329,7 @@ def test_renaming_needs_no_tracing():
             {"QuantizeLinear", "QLinearConv", "MatMulInteger"},
             [(2, 3, 4, 6), (3, 3, 4, 6)],
         ),
-        (recurrent, {"LSTM"}, [(4, 2, 3), (7, 2, 3)]),
+        pytest.param(recurrent, {"LSTM"}, [(4, 2, 3), (7, 2, 3)], marks=pytest.mark.exhaustive),
     ],
     ids=["quantised", "recurrent"],
 )

@@ -197,3 +197,13 @@ def test_an_internal_operator_with_no_way_back_is_refused():
     module.abs = Doubling()
     with pytest.raises(ExportError, match=r"'the_node'.*Doubling"):
         bridge.export(module)
+
+
+def test_casts_leave_the_float32_parts_of_a_16_bit_file_alone():
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 17]>
+        g (float16[2, 2] x) => (float16[2, 2] y, float[2, 2] z) <float16[1] w = {15360}> {
+            scaled = Mul(x, w)  y = Sin(scaled)  wide = Cast<to = 1>(y)  z = Cos(wide) }""")
+    exported = onnx.shape_inference.infer_shapes(bridge.export(bridge.convert(model).bfloat16()))
+    kinds = [value.type.tensor_type.elem_type for value in exported.graph.output]
+    assert kinds == [onnx.TensorProto.BFLOAT16, onnx.TensorProto.FLOAT]
+    assert exported.graph.node[-1].op_type == "Cos"
