@@ -174,8 +174,8 @@ def _read_sizes_early(graph: ir.Graph, inputs: list[ir.Value]) -> None:
     for node in graph:
         start = attribute(node, "start", -1) if node.op_type == "Shape" else -1
         is_one_size = start >= 0 and attribute(node, "end") == start + 1
-        if is_one_size and (value := node.inputs[0]) and value in inputs:
-            source, axis = first[(dims(value.shape) or ())[start]]
+        if is_one_size and (read := node.inputs[0]) and read in inputs:
+            source, axis = first[(dims(read.shape) or ())[start]]
             node.replace_input_with(0, source)
             set_attribute(node, "start", axis)
             set_attribute(node, "end", axis + 1)

@@ -70,7 +70,8 @@ def as_onnx_node(
 def _linear_quantization(
     operator: Any, op_type: str, args: tuple[Any, ...], result: Tensor, given: dict[str, Any]
 ) -> Tensor:
-    x, scale, zero_point = (*args, None)[:3]
+    x: Tensor = args[0]
+    scale, zero_point = args[1], args[2] if len(args) > 2 else None
     kind = given.pop("element_type", 0) or getattr(operator, "quantized_type", 0)
     if given.keys() - {"axis"} or scale.dtype != torch.float32:
         return result
@@ -88,5 +89,5 @@ def _linear_quantization(
         else:
             return result
     if op_type == "QuantizeLinear":
-        return x  # type: ignore[no-any-return]
+        return x
     return result if x.is_floating_point() else node("DequantizeLinear", x, torch.float32)
