@@ -3,7 +3,6 @@
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -17,7 +16,6 @@ from .judging import Question
 from .models import Model
 from .records import Outcome, Record
 from .speed import prepare_inference, race
-from .startup import TIME
 from .workers import Settings, alone
 
 BRIDGE, DYNAMO, TRACER = "bridge.export", "torch.onnx.export", "dynamo=False"
@@ -25,10 +23,11 @@ ORIGINAL, EXPORTED = "original", "exported"
 
 
 def export_times(model: Model, settings: Settings) -> list[Record]:
-    subject, question = model.subject(), model.question(next(iter(model.inputs)))
+    label = next(iter(model.inputs))
+    subject, question = model.subject(), model.question(label)
     records = []
     for name in (BRIDGE, DYNAMO, TRACER):
-        place = ("export", model.name, TIME, name)
+        place = ("export", model.name, label, name)
         with tempfile.TemporaryDirectory() as scratch:
             target = Path(scratch, "model.onnx")
             try:
@@ -47,8 +46,9 @@ def file_speeds(model: Model, settings: Settings) -> list[Record]:
         target = Path(scratch, "model.onnx")
         alone(settings, _round_trip, subject.file, target)
         entrants = {ORIGINAL: (RUNTIME, subject), EXPORTED: (RUNTIME, Subject(target))}
-        longer = replace(settings, seconds=4 * settings.seconds)  # To tell a difference of 5%.
-        return race("exported", model.name, entrants, questions, prepare_inference, longer)
+        return race(
+            "exported", model.name, entrants, questions, prepare_inference, settings.closely()
+        )
 
 
 def _round_trip(file: Path, target: Path) -> None:

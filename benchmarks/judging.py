@@ -1,20 +1,32 @@
 """Whether an answer is right. No figure is taken from a contestant whose answer is not."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from model_zoo.oracle import Feeds
 from onnx2torch_bridge.compare import compare
+from onnx2torch_bridge.onnx_export.files import to_proto
+from onnx2torch_bridge.reading.sources import read_model
+from onnx2torch_bridge.validation.saturation import avoid_saturation, saturating_nodes
+from onnx2torch_bridge.validation.sessions import open_session
 
-from .contestants import BFLOAT16, listed
+from .contestants import BFLOAT16, arrays, listed
 from .records import Outcome
 
 QUANTISED_COSINE = 0.99
 BFLOAT16_COSINE = 0.999
+
+
+def open_reference(file: Path) -> Any:
+    """Unoptimised onnxruntime, kept from clipping its 8-bit sums on a CPU without VNNI."""
+    model = read_model(file)
+    if not saturating_nodes(model.graph):
+        return open_session(file)
+    avoid_saturation(model.graph)
+    return open_session(to_proto(model))
 
 
 @dataclass(frozen=True)
@@ -23,22 +35,12 @@ class Question:
     expected: list[Any]
     quantised: bool = False
     """Rounding activations amplifies last-bit differences, so no two runtimes agree closely."""
-    carried: Mapping[str, int] = field(default_factory=dict)
-    """A decoder's caches, and the outputs that replace them at each step."""
-    later: Sequence[list[Any]] = ()
-    """A decoder's answers at its next steps."""
-
-    def first_calls(self) -> list["Question"]:
-        """Three, since a later call may take another path than the first."""
-        answers = self.later or [self.expected] * 2
-        return [self, *(replace(self, expected=each) for each in answers)]
 
     def check(self, contestant: str, result: Any) -> None:
-        outputs = listed(result)
+        outputs = arrays(listed(result))
         if len(outputs) != len(self.expected):
             raise Outcome("wrong", f"{len(outputs)} outputs, expected {len(self.expected)}")
-        for output, expected in zip(outputs, self.expected, strict=True):
-            actual = output.numpy(force=True) if isinstance(output, torch.Tensor) else output
+        for actual, expected in zip(outputs, self.expected, strict=True):
             difference = compare(actual, expected)
             if difference.problem is None:
                 continue

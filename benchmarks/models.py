@@ -1,11 +1,11 @@
 """The models that are timed, and their inputs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 from torch import nn
 
 import onnx2torch_bridge as bridge
@@ -13,19 +13,15 @@ from model_zoo.downloads import Store, Unavailable
 from model_zoo.oracle import Feeds
 from model_zoo.suite import RECIPES, Recipe, built_folder
 from onnx2torch_bridge.validation.data_sets import read_data_set
-from onnx2torch_bridge.validation.sessions import open_session
 
-from . import networks
+from . import inputs, networks
 from .contestants import Subject
-from .decoding import decoding
-from .judging import Question
+from .inputs import Resize, Traffic
+from .judging import Question, open_reference
 from .records import Outcome
 
 SHARED = Path(__file__).parents[2] / "shared"
 SIZES = ("small", "large")
-
-Resize = Callable[[Feeds], Feeds]
-"""Makes inputs from those of the model's first data set."""
 
 
 @dataclass(frozen=True)
@@ -35,13 +31,19 @@ class Model:
     inputs: Mapping[str, Resize]
     """By a label. The first is the small one, and the second, if any, the large one."""
     network: Callable[[], nn.Module] | None = None
+    traffic: Sequence[Traffic] = ()
     quantised: bool = False
     decodes: bool = False
     trains: bool = False
     exports: bool = False
+    compiles: bool = False
+    starts: bool = False
+    """Whether its conversion and its first answer are timed."""
     mostly_3x3: bool = False
+    small_calls: bool = False
+    """Whether onnxruntime answers its small input in about 3 ms or less."""
     timed: bool = True
-    """If not, it counts only towards coverage."""
+    """Whether it is timed on repeated sizes."""
     held_out: bool = False
     """Never used in tuning, so it shows what a user's own model can expect."""
 
@@ -57,20 +59,14 @@ class Model:
     def question(self, label: str) -> Question:
         file = self.subject().file
         feeds = self.inputs[label](recorded_inputs(file))
-        session = open_session(file)
-        if not self.decodes:
-            return Question(feeds, session.run(None, feeds), self.quantised)
-        names = [each.name.replace("present", "past_key_values") for each in session.get_outputs()]
-        carried = {name: index for index, name in enumerate(names) if name in feeds}
-        step = decoding(session, feeds, carried)
-        return Question(feeds, step(), self.quantised, carried, [step(), step()])
+        return Question(feeds, open_reference(file).run(None, feeds), self.quantised)
 
 
 def recorded_inputs(file: Path) -> Feeds:
     """Those of the first data set, in the graph's order."""
     signature = bridge.inspect(file).signature
-    inputs = read_data_set(file.parent / "test_data_set_0", signature).inputs
-    return {name: inputs[name].copy() for name in signature.inputs}
+    recorded = read_data_set(file.parent / "test_data_set_0", signature).inputs
+    return {name: recorded[name].copy() for name in signature.inputs}
 
 
 def shared_folder(relative: str) -> Path:
@@ -83,109 +79,91 @@ def made_folder(name: str, recipe: Recipe | None = None) -> Path:
     return built_folder(name, recipe or RECIPES[name][0], Store())
 
 
-def _batch(size: int, feeds: Feeds) -> Feeds:
-    return {name: np.resize(array, (size, *array.shape[1:])) for name, array in feeds.items()}
-
-
 def _batches(*sizes: int) -> dict[str, Resize]:
-    return {f"batch {size}": partial(_batch, size) for size in sizes}
+    return {f"batch {size:,}": partial(inputs.batch, size) for size in sizes}
 
 
-def _tokens(rows: int, length: int, feeds: Feeds) -> Feeds:
-    ids = np.random.default_rng(0).integers(1000, 30000, (rows, length))
-    made = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
-    return {name: made.get(name, np.zeros_like(ids)) for name in feeds}
-
-
-def _phonemes(count: int, feeds: Feeds) -> Feeds:
-    ids = np.resize(feeds["input"], (1, count))
-    return {**feeds, "input": ids, "input_lengths": np.array([count])}
-
-
-def _streams(count: int, feeds: Feeds) -> Feeds:
-    return feeds | {
-        "input": feeds["input"].repeat(count, 0),
-        "state": feeds["state"].repeat(count, 1),
-    }
-
-
-def _page(down: int, across: int, feeds: Feeds) -> Feeds:
-    return {name: np.tile(image, (down, across)) for name, image in feeds.items()}
-
-
-def _decode_step(cached: int, feeds: Feeds) -> Feeds:
-    random = np.random.default_rng(0)
-    made = {
-        "input_ids": feeds["input_ids"][:, :1],
-        "attention_mask": np.ones((1, cached + 1), np.int64),
-    }
-    return {
-        name: made[name]
-        if name in made
-        else random.standard_normal((*array.shape[:2], cached, array.shape[3]), np.float32)
-        for name, array in feeds.items()
-    }
-
-
-def _classifier(name: str, architecture: str, large: int = 8, **traits: bool) -> Model:
+def _classifier(name: str, architecture: str, large: int = 8, **traits: Any) -> Model:
     network = partial(networks.classifier, architecture)
-    folder = partial(made_folder, name, partial(networks.classifier_recipe, network))
-    return Model(name, folder, _batches(1, large), network, **traits)
+    recipe = partial(networks.classifier_recipe, network)
+    return _made(name, _batches(1, large), recipe, network=network, **traits)
 
 
-def _made(name: str, inputs: Mapping[str, Resize], **traits: bool) -> Model:
-    return Model(name, partial(made_folder, name), inputs, None, **traits)
+def _made(
+    name: str, sizes: Mapping[str, Resize], recipe: Recipe | None = None, **traits: Any
+) -> Model:
+    return Model(name, partial(made_folder, name, recipe), sizes, **traits)
 
 
-def _shared(relative: str, inputs: Mapping[str, Resize], **traits: bool) -> Model:
-    return Model(Path(relative).name, partial(shared_folder, relative), inputs, None, **traits)
+def _shared(relative: str, sizes: Mapping[str, Resize], **traits: Any) -> Model:
+    return Model(Path(relative).name, partial(shared_folder, relative), sizes, **traits)
 
 
-_SENTENCES = {"16 tokens": partial(_tokens, 1, 16), "8x128 tokens": partial(_tokens, 8, 128)}
+_TEXTS = {
+    "16 tokens": partial(inputs.tokens, 1, 16),
+    "8x128 tokens": partial(inputs.tokens, 8, 128),
+}
+_TOKEN = {"a token after 16": partial(inputs.decode_step, 16)}
 _RECORDED: dict[str, Resize] = {"as recorded": dict}
 _ALL = (
-    _classifier("resnet18", "resnet18", trains=True),
-    _classifier("resnet50", "resnet50", exports=True),
-    _classifier("mobilenet-v2", "mobilenet_v2", trains=True),
-    _classifier("vgg16", "vgg16", large=4, mostly_3x3=True),
-    _classifier("vit-s", "vit_small_patch16_224", large=4),
-    Model(
+    _made(
         "minilm",
-        partial(made_folder, "minilm"),
-        _SENTENCES,
-        networks.MiniLM,
+        _TEXTS,
+        network=networks.MiniLM,
+        traffic=[inputs.SENTENCES],
         trains=True,
         exports=True,
+        starts=True,
     ),
-    _made("minilm-int8", _SENTENCES, quantised=True),
-    _made("resnet18-qdq", _batches(1, 8), quantised=True),
-    _shared("models/ppocr-v4-rec", _batches(1, 8)),
+    _made("minilm-int8", _TEXTS, traffic=[inputs.SENTENCES], quantised=True, starts=True),
+    _made(
+        "piper",
+        {f"{count} phonemes": partial(inputs.phonemes, count) for count in (15, 100)},
+        traffic=[inputs.UTTERANCES],
+        starts=True,
+    ),
+    _shared("models/ppocr-v4-rec", _batches(1, 8), traffic=[inputs.text_lines(48)], starts=True),
     _shared(
-        "models/ppocr-v4-det", {"96x192": partial(_page, 1, 1), "576x768": partial(_page, 6, 4)}
-    ),
-    _shared("zoo/super-resolution-10", _batches(1), mostly_3x3=True),
-    _made("piper", {f"{count} phonemes": partial(_phonemes, count) for count in (15, 100)}),
-    _shared("models/silero-vad", {f"batch {count}": partial(_streams, count) for count in (1, 32)}),
-    Model(
-        "lstm",
-        partial(made_folder, "lstm", networks.tagger_recipe),
-        _batches(1, 16),
-        networks.Tagger,
-        trains=True,
+        "models/ppocr-v4-det",
+        {f"{h}x{w}": partial(inputs.picture, h, w) for h, w in ((96, 192), (576, 768))},
+        traffic=[inputs.PAGES],
     ),
     _made(
-        "smollm2",
-        {f"a token, from {n} on": partial(_decode_step, n) for n in (16, 512)},
-        decodes=True,
+        "crnn", _RECORDED, networks.recogniser_recipe, traffic=[inputs.text_lines(32)], timed=False
     ),
-    _classifier("efficientnet-b0", "efficientnet_b0", held_out=True),
-    _classifier("convnext-t", "convnext_tiny", large=4, held_out=True),
-    _classifier("squeezenet", "squeezenet1_1", held_out=True),
+    _made("smollm2", _TOKEN, traffic=inputs.DECODING, decodes=True, starts=True),
+    _made("smollm2-int4", _TOKEN, traffic=inputs.DECODING, decodes=True, quantised=True),
+    _classifier("resnet18", "resnet18", trains=True),
+    _classifier("resnet50", "resnet50", exports=True, starts=True),
+    _classifier("mobilenet-v2", "mobilenet_v2", trains=True, starts=True, small_calls=True),
+    _classifier("vgg16", "vgg16", large=4, mostly_3x3=True, compiles=True),
+    _classifier("vit-s", "vit_small_patch16_224", large=4, starts=True),
+    _made("resnet18-qdq", _batches(1, 8), quantised=True),
+    _made(
+        "resnet18-dynamic-int8",
+        _batches(1),
+        partial(networks.dynamic_int8_recipe, partial(networks.classifier, "resnet18")),
+        quantised=True,
+    ),
+    _shared("zoo/super-resolution-10", _batches(1), mostly_3x3=True, compiles=True),
+    _made("lstm", _batches(1, 16), networks.tagger_recipe, network=networks.Tagger, trains=True),
+    _shared(
+        "models/silero-vad",
+        {f"batch {count}": partial(inputs.streams, count) for count in (1, 32)},
+        starts=True,
+        small_calls=True,
+    ),
+    _shared("models/ppocr-v2-cls", _batches(1), small_calls=True),
+    _shared("exporters/lightgbm-categorical", _batches(4, 10_000), small_calls=True),
+    _shared("exporters/xgboost-regressor", _batches(4, 10_000), small_calls=True),
+    _classifier("efficientnet-b0", "efficientnet_b0", held_out=True, compiles=True),
+    _classifier("convnext-t", "convnext_tiny", large=4, held_out=True, starts=True),
+    _classifier("squeezenet", "squeezenet1_1", held_out=True, compiles=True, small_calls=True),
     _made("whisper-encoder", _batches(1), held_out=True),
-    _shared("models/magika", _batches(1, 16), held_out=True),
+    _shared("models/magika", _batches(1, 16), held_out=True, small_calls=True),
     *(
         _shared(relative, _RECORDED, timed=False)
-        for relative in ("zoo/mnist-12", "models/ppocr-v2-cls", "models/ultraface-320")
+        for relative in ("zoo/mnist-12", "models/ultraface-320")
     ),
     _shared("models/shufflenet-v2-int8", _RECORDED, timed=False, quantised=True),
     *(

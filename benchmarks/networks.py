@@ -1,5 +1,6 @@
 """Networks written in torch, with seeded random weights, and the recipes that export them."""
 
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -39,6 +40,43 @@ def classifier_recipe(network: Callable[[], nn.Module], model: Path) -> list[Fee
     images = photographs(224, 224)
     export_traced(network(), images, model, ["logits"], {"image": {0: "batch"}})
     return [{"image": images}]
+
+
+def dynamic_int8_recipe(network: Callable[[], nn.Module], model: Path) -> list[Feeds]:
+    """Each convolution becomes DynamicQuantizeLinear and ConvInteger."""
+    from onnxruntime.quantization import QuantType, quantize_dynamic
+
+    with tempfile.TemporaryDirectory() as scratch:
+        in_float = Path(scratch, "model.onnx")
+        feeds = classifier_recipe(network, in_float)
+        quantize_dynamic(in_float, model, weight_type=QuantType.QUInt8)
+    return feeds
+
+
+class Recogniser(nn.Module):
+    """A CRNN, which reads a line of text 32 pixels high: convolutions, then LSTMs along it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        torch.manual_seed(0)
+        self.features = nn.Sequential()
+        for before, after, pool in ((3, 32, 2), (32, 64, 2), (64, 128, (2, 1)), (128, 128, (4, 1))):
+            convolution = nn.Conv2d(before, after, 3, padding=1)
+            nn.init.kaiming_normal_(convolution.weight)  # So that the picture reaches the output.
+            self.features.extend([convolution, nn.ReLU(), nn.MaxPool2d(pool)])
+        self.lstm = nn.LSTM(128, 256, num_layers=2, bidirectional=True, batch_first=True)
+        self.head = nn.Linear(512, 97)
+
+    def forward(self, image: torch.Tensor) -> torch.Tensor:
+        columns = self.features(image).flatten(1, 2).transpose(1, 2)
+        scores: torch.Tensor = self.head(self.lstm(columns)[0])
+        return scores
+
+
+def recogniser_recipe(model: Path) -> list[Feeds]:
+    line = photographs(32, 320)[:1]
+    export_traced(Recogniser().eval(), line, model, ["scores"], {"image": {3: "width"}})
+    return [{"image": line}]
 
 
 class Tagger(nn.Module):

@@ -11,12 +11,14 @@ import torch
 
 from onnx2torch_bridge.errors import InputError
 
-from .contestants import RIVALS, RUNTIME
+from .contestants import ENGINES, RIVALS
 from .records import Results
-from .tables import tables
+from .tables import tables, target_table
 from .workers import Settings
 
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
+_COUNTS = ("standard", "coverage")
+"""These hold on any machine, so they stay on the page, with their versions, until counted again."""
 
 
 def environment(settings: Settings) -> dict[str, str]:
@@ -28,7 +30,7 @@ def environment(settings: Settings) -> dict[str, str]:
     device = torch.device(settings.device).type
     if device == "cuda":
         machine = f"{torch.cuda.get_device_name(settings.device)} on {machine}"
-    packages = [name for name in ("torch", "onnx", RUNTIME, *RIVALS) if find_spec(name)]
+    packages = [name for name in ("torch", "onnx", *ENGINES, *RIVALS) if find_spec(name)]
     versions = [f"Python {platform.python_version()}", *(f"{p} {version(p)}" for p in packages)]
     return {
         "machine": machine,
@@ -39,19 +41,36 @@ def environment(settings: Settings) -> dict[str, str]:
 
 
 def write_page(results: Results, page: Path = PAGE) -> None:
+    text = page.read_text()
+    for name, parts in _blocks(results, page).items():
+        begin, end = f"<!-- {name} -->\n", f"<!-- end of {name} -->"
+        before, _, rest = text.partition(begin)
+        _, found, after = rest.partition(end)
+        if not found:
+            raise InputError(f"{page} has no place for {name!r}.")
+        text = before + begin + ("\n".join(parts) or "Not measured.\n") + end + after
+    page.write_text(text)
+
+
+def _blocks(results: Results, page: Path) -> dict[str, list[str]]:
     from .plot import draw
 
     device = results.environment["device"]
-    begin, end = f"<!-- {device} figures -->\n", f"<!-- end of {device} figures -->"
-    before, _, rest = page.read_text().partition(begin)
-    _, found, after = rest.partition(end)
-    if not found:
-        raise InputError(f"{page} has no place for {device} figures.")
-    parts = [
-        "Measured on {machine}, {threads} threads; {versions}.\n".format(**results.environment)
-    ]
-    picture = page.with_name(f"performance-{device}.png")
+    machine = "Measured on {machine}, {threads} threads; {versions}.\n"
+    blocks = {
+        "machine": [machine.format(**results.environment)],
+        "targets": [target_table(results.records, device).markdown()],
+    }
+    for section, found in tables(results.records).items():
+        blocks[section] = [table.markdown() for table in found]
+    if device != "cpu":
+        return {device: [part for parts in blocks.values() for part in parts]}
+    picture = page.with_name("performance-cpu.png")
     if draw(results.records, picture):
-        parts.append(f"![Speed over onnxruntime's, for each model]({picture.name})\n")
-    parts += [table.markdown() for table in tables(results.records, device)]
-    page.write_text(before + begin + "\n".join(parts) + end + after)
+        blocks["requests"].insert(0, f"![Speed over onnxruntime's, by model]({picture.name})\n")
+    for section in _COUNTS:
+        if blocks[section]:
+            blocks[section].append(f"Counted with {results.environment['versions']}.\n")
+        else:
+            del blocks[section]
+    return blocks

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 Status = Literal["ok", "wrong", "failed", "not run"]
+MS, MB = "ms", "MB"
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Record:
     """None unless the status is "ok"."""
     status: Status = "ok"
     note: str = ""
+    unit: str = MS
+    """Tells a row's times from its memory, in the sections that have both."""
 
 
 class Outcome(Exception):
@@ -30,8 +33,10 @@ class Outcome(Exception):
         super().__init__(status, note)
         self.status, self.note = status, note
 
-    def record(self, section: str, model: str, measure: str, contestant: str) -> Record:
-        return Record(section, model, measure, contestant, None, self.status, self.note)
+    def record(
+        self, section: str, model: str, measure: str, contestant: str, unit: str = MS
+    ) -> Record:
+        return Record(section, model, measure, contestant, None, self.status, self.note, unit)
 
 
 @contextmanager
@@ -77,10 +82,10 @@ Row = dict[str, Record]
 """By contestant."""
 
 
-def rows(records: Iterable[Record], section: str) -> dict[tuple[str, str], Row]:
+def rows(records: Iterable[Record], section: str, unit: str = MS) -> dict[tuple[str, str], Row]:
     """By model and measure."""
     found: dict[tuple[str, str], Row] = {}
     for record in records:
-        if record.section == section:
+        if (record.section, record.unit) == (section, unit):
             found.setdefault((record.model, record.measure), {})[record.contestant] = record
     return found

@@ -4,19 +4,31 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from statistics import median
 from typing import Any
 
 import torch
 
-from .contestants import BFLOAT16, COMPILED, Subject, bind, check_available, listed, load, wait_for
-from .decoding import decoding
+from .contestants import (
+    BASELINE_OPTIMIZE,
+    BFLOAT16,
+    COMPILED,
+    OURS,
+    Subject,
+    bind,
+    check_available,
+    listed,
+    load,
+    wait_for,
+)
 from .judging import Question
 from .records import Outcome, Record, noting
 from .workers import Settings, Worker, fall_idle
 
 ROUNDS = 5
+FEWEST_CALLS = 3
 DISTURBED = "unsteady: the median is over 1.5 times the quickest call"
 
 Prepare = Callable[[str, Subject, Question, str], str]
@@ -29,7 +41,7 @@ class _Held:
 
     loaded: Any = None
     call: Callable[[], Any] = tuple
-    trains: bool = False
+    infers: bool = True
 
 
 _held = _Held()
@@ -62,7 +74,8 @@ def race(
                         notes[name] = result()
             times: dict[str, list[float]] = {name: [] for name in notes}
             for name in _turns(list(notes)):
-                if name not in outcomes:
+                is_done = len(times[name]) >= FEWEST_CALLS and sum(times[name]) > settings.seconds
+                if name not in outcomes and not is_done:
                     with noting(outcomes, name):
                         times[name] += workers[name].call(_take_turn, settings.seconds / ROUNDS)
             for name in entrants:
@@ -91,15 +104,21 @@ def prepare_inference(contestant: str, subject: Subject, question: Question, dev
     start = time.perf_counter()
     if _held.loaded is None:
         _held.loaded = load(contestant, subject, device)
-    if question.carried:
-        _held.call = decoding(_held.loaded, question.feeds, question.carried, device)
-    else:
-        _held.call = bind(_held.loaded, question.feeds, device)
+    _held.call = bind(_held.loaded, question.feeds, device)
     with torch.inference_mode():
-        for each in question.first_calls():
-            each.check(contestant, _held.call())
+        # Our later calls take another path than the first.
+        for _ in range(3 if contestant in (*OURS, BASELINE_OPTIMIZE) else 1):
+            question.check(contestant, _held.call())
     fall_idle()
     return f"ready in {time.perf_counter() - start:.1f} s"
+
+
+def prepare_conversion(contestant: str, subject: Subject, question: Question, device: str) -> str:
+    _held.call, _held.infers = partial(load, contestant, subject, device), False
+    with torch.no_grad():
+        question.check(contestant, bind(_held.call(), question.feeds, device)())
+    fall_idle()
+    return ""
 
 
 def prepare_training(contestant: str, subject: Subject, question: Question, device: str) -> str:
@@ -125,7 +144,7 @@ def prepare_training(contestant: str, subject: Subject, question: Question, devi
     share = sum(weight.nbytes for weight in trained) / subject.file.stat().st_size
     if share < 0.9:
         raise Outcome("wrong", f"only {share:.0%} of the weights train")
-    _held.call, _held.trains = step, True
+    _held.call, _held.infers = step, False
     fall_idle()
     return ""
 
@@ -133,7 +152,7 @@ def prepare_training(contestant: str, subject: Subject, question: Question, devi
 def _take_turn(seconds: float) -> list[float]:
     call = _held.call
     times: list[float] = []
-    with torch.inference_mode(not _held.trains):
+    with torch.inference_mode(_held.infers):
         now = time.perf_counter()
         end = now + seconds
         while not times or now < end:

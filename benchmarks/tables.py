@@ -5,16 +5,28 @@ from dataclasses import dataclass
 
 from onnx2torch_bridge.validation.text import plain_table
 
-from .contestants import RIVALS
+from .contestants import EVERYONE, RIVALS
 from .coverage import ABILITIES, MATCHES
 from .models import MODELS
-from .records import Record, Row, rows
+from .records import MB, MS, Record, Row, rows
 from .scale import LIMITS
 from .speed import DISTURBED
-from .startup import MEMORY, TIME
-from .targets import ON_CPU, ON_CUDA, Standing, Target
+from .targets import ON_CPU, ON_CUDA, Target
 
 _ORDER = {name: place for place, name in enumerate(MODELS)}
+_COLUMNS = {name: place for place, name in enumerate(EVERYONE)}
+_TITLES = {
+    "requests": {MS: "Mean milliseconds a request", MB: "MB gained after the first answer"},
+    "decoding": {MS: "Median milliseconds a token", MB: "Peak MB, from the file to the last token"},
+    "speed": {MS: "Milliseconds a call"},
+    "compile": {MS: "Milliseconds a call, with and without compiling"},
+    "forward": {MS: "Milliseconds a forward pass"},
+    "training": {MS: "Milliseconds a training step"},
+    "conversion": {MS: "Milliseconds to convert"},
+    "startup": {MS: "Milliseconds to the first answer", MB: "Peak MB up to the first answer"},
+    "export": {MS: "Milliseconds to export"},
+    "exported": {MS: "Milliseconds a call of an exported file in onnxruntime"},
+}
 
 
 @dataclass(frozen=True)
@@ -28,28 +40,21 @@ class Table:
 
     def markdown(self) -> str:
         lines = [self.headings, ["---"] * len(self.headings), *self.rows]
-        return f"### {self.title}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
+        return f"**{self.title}**\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
-def tables(records: Sequence[Record], device: str) -> list[Table]:
+def tables(records: Sequence[Record]) -> dict[str, list[Table]]:
+    """By section. A table with no rows is left out."""
     records = sorted(records, key=lambda record: _ORDER.get(record.model, 0))
-    held_out = [r for r in records if r.model in MODELS and MODELS[r.model].held_out]
-    usual = [r for r in records if r not in held_out]
-    goals = ON_CPU if device == "cpu" else ON_CUDA
-    found = [
-        _targets("Targets", goals, records, held_out=False),
-        _targets("Targets on the held-out models", goals, records, held_out=True),
-        _grid("Milliseconds a call", usual, "speed"),
-        _grid("Milliseconds a call on the held-out models", held_out, "speed"),
-        _grid("Milliseconds from the file to the first answer", records, "startup", TIME),
-        _grid("Peak memory up to the first answer, MB", records, "startup", MEMORY),
-        _grid("Milliseconds a training step", records, "training"),
-        _grid("Milliseconds to export", records, "export", TIME),
-        _grid("Milliseconds a call of an exported file in onnxruntime", records, "exported"),
-        Table("Scale", ("Trial", "Figure", "Value", "Limit", "Result"), list(_scale(records))),
-        _coverage(records),
-    ]
-    return [table for table in found if table.rows]
+    found = {
+        section: [_grid(title, records, section, unit) for unit, title in titles.items()]
+        for section, titles in _TITLES.items()
+    }
+    headings = ("Trial", "Figure", "Value", "Limit", "Result")
+    found["scale"] = [Table("Scale", headings, list(_scale(records)))]
+    found["standard"] = [_counts("Node cases passed", _standard_groups(records))]
+    found["coverage"] = [_counts("Real models", _model_groups(records))]
+    return {section: [table for table in each if table.rows] for section, each in found.items()}
 
 
 def figure(value: float) -> str:
@@ -65,40 +70,46 @@ def _cell(record: Record | None) -> str:
     return figure(record.value) + ("?" if record.note == DISTURBED else "")
 
 
-def _grid(title: str, records: Sequence[Record], section: str, only: str | None = None) -> Table:
-    found = {key: row for key, row in rows(records, section).items() if only in (None, key[1])}
-    names = list(dict.fromkeys(name for row in found.values() for name in row if name))
+def _grid(title: str, records: Sequence[Record], section: str, unit: str) -> Table:
+    found = rows(records, section, unit)
+    ran = (name for row in found.values() for name in row if row[name].status != "not run")
+    names = sorted(filter(None, dict.fromkeys(ran)), key=lambda name: _COLUMNS.get(name, 0))
 
     def line(model: str, label: str, row: Row) -> list[str]:
         # A record with no contestant says why the whole job has no figures.
         cells = (_cell(row.get(name) or row.get("")) for name in names)
-        return [model, *([] if only else [label]), *cells]
+        return [f"{model} (held out)" if MODELS[model].held_out else model, label, *cells]
 
     lines = [line(*key, row) for key, row in found.items()] if names else []
-    return Table(title, ["Model", *([] if only else ["Input"]), *names], lines)
+    return Table(title, ["Model", "Input", *names], lines)
 
 
-def _targets(
-    title: str, targets: Sequence[Target], records: Sequence[Record], held_out: bool
-) -> Table:
-    lines = []
-    for target in targets:
-        standing = target.standing(records, held_out)
-        if standing.ratios or standing.unanswered:
-            against = "fastest converter" if target.baseline == RIVALS else target.baseline[0]
-            mean = f"{standing.mean:.2f}x" if standing.ratios else "-"
-            cases = str(len(standing.ratios) + len(standing.unanswered))
-            goal, verdict = f"{target.ratio:.3g}x", target.verdict(standing)
-            lines.append([target.title, against, goal, mean, cases, _worst(standing), verdict])
-    headings = ("Path", "Against", "Target", "Geometric mean", "Cases", "Worst case", "Result")
-    return Table(title, headings, lines)
+def target_table(records: Sequence[Record], device: str) -> Table:
+    lines = [_target_line(target, records) for target in (ON_CPU if device == "cpu" else ON_CUDA)]
+    headings = ("Work", "Ours", "Against", "Target", "Measured", "Worst case", "Result")
+    return Table("Targets", headings, lines)
 
 
-def _worst(standing: Standing) -> str:
+def _target_line(target: Target, records: Sequence[Record]) -> list[str]:
+    def shown(value: float) -> str:
+        return f"{value:#.3g}x" if target.against else f"{value:,.0f} MB"
+
+    standing = target.standing(records)
+    against = "fastest converter" if target.against == RIVALS else " or ".join(target.against)
+    goal = f"{target.goal:.3g}" + ("x" if target.against else " MB")
+    if target.everywhere:
+        goal = f"each at {'least' if target.unit == MS else 'most'} {goal}"
+    measured, worst, verdict = "", "", target.verdict(standing)
+    if standing.figures:
+        measured, worst = shown(target.reached(standing)), target.worst(standing)
+        if len(standing.figures) > 1 and not target.everywhere:
+            measured += f" on {len(standing.figures)} cases"
+            worst = f"{shown(standing.figures[worst])}: {worst}"
+    elif standing.excuse and not standing.unanswered:
+        verdict += f": {standing.excuse}"
     if standing.unanswered:
-        return f"no right answer: {'; '.join(standing.unanswered)}"
-    case = min(standing.ratios, key=standing.ratios.__getitem__)
-    return f"{standing.ratios[case]:.2f}x: {case}"
+        worst = f"no right answer: {'; '.join(standing.unanswered)}"
+    return [target.title, " or ".join(target.ours), against, goal, measured, worst, verdict]
 
 
 def _scale(records: Sequence[Record]) -> Iterator[list[str]]:
@@ -111,23 +122,30 @@ def _scale(records: Sequence[Record]) -> Iterator[list[str]]:
             yield [record.model, record.measure, _cell(record), str(limit or ""), verdict]
 
 
-def _coverage(records: Sequence[Record]) -> Table:
-    standard, models = rows(records, "standard"), rows(records, "coverage")
-    names = list(dict.fromkeys(n for row in (standard | models).values() for n in row if n))
+def _standard_groups(records: Sequence[Record]) -> dict[str, list[Row]]:
+    found = rows(records, "standard")
+    return {f"The standard's node cases, {total}": [row] for (_, total), row in found.items()}
+
+
+def _model_groups(records: Sequence[Record]) -> dict[str, list[Row]]:
+    models, groups = rows(records, "coverage"), {}
+    for ability in (MATCHES, *ABILITIES):
+        if found := [row for (_, measure), row in models.items() if measure == ability]:
+            is_first = ability == MATCHES
+            title = f"Right answers, of {len(found)}" if is_first else f"... through {ability}"
+            groups[title] = found
+    return groups
+
+
+def _counts(title: str, groups: dict[str, list[Row]]) -> Table:
+    names = list(dict.fromkeys(name for found in groups.values() for row in found for name in row))
 
     def count(found: Sequence[Row], name: str) -> str:
         values = [r.value or 0 for row in found if (r := row.get(name)) and r.status != "not run"]
         return f"{sum(values):,.0f}" if values else "-"
 
-    groups = {f"The standard's node cases, {total}": [row] for (_, total), row in standard.items()}
-    for ability in (MATCHES, *ABILITIES):
-        if found := [row for (_, measure), row in models.items() if measure == ability]:
-            title = (
-                f"Real models, of {len(found)}" if ability == MATCHES else f"... through {ability}"
-            )
-            groups[title] = found
-    lines = [[title, *(count(found, name) for name in names)] for title, found in groups.items()]
-    return Table("Coverage", ["", *names], lines if names else [])
+    lines = [[group, *(count(found, name) for name in names)] for group, found in groups.items()]
+    return Table(title, ["", *names], lines)
 
 
 def reasons(records: Sequence[Record]) -> list[str]:

@@ -8,7 +8,7 @@ import re
 import time
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -18,7 +18,7 @@ import torch
 import onnx2torch_bridge as bridge
 from onnx2torch_bridge.errors import brief
 
-from .contestants import RIVALS
+from .contestants import OPENVINO, RIVALS
 from .records import Outcome
 
 T = TypeVar("T")
@@ -30,17 +30,21 @@ _OUR_MODULES = [
 ]
 _CONTEXT = multiprocessing.get_context("forkserver")
 # Imported once, and not on anyone's clock. Those that are not installed are passed over.
-_CONTEXT.set_forkserver_preload(["benchmarks.sections", *RIVALS, *_OUR_MODULES])
+_CONTEXT.set_forkserver_preload(["benchmarks.sections", *RIVALS, OPENVINO, *_OUR_MODULES])
 
 
 @dataclass(frozen=True)
 class Settings:
     threads: int = 1
     device: str = "cpu"
-    seconds: float = 0.6
+    seconds: float = 0.3
     """For which each contestant is timed on each input."""
     patience: float = 600
     """Seconds after which a contestant that has not answered has failed."""
+
+    def closely(self) -> Self:
+        """For telling a difference of a few percent."""
+        return replace(self, seconds=5 * self.seconds)
 
 
 class Worker:
