@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .ops.registry import register_op as register_op
     from .ops.tensor.index_checks import checking_indices as checking_indices
     from .optimizing.optimization import optimize as optimize
+    from .recovery.loading import load_weights as load_weights
     from .validation.verification import verify as verify
 
 # Loaded on first use, so that importing the package, or asking for --help, does not load torch.
@@ -24,6 +25,7 @@ _HOMES = {
     "convert": ".conversion",
     "export": ".exporting",
     "inspect": ".inspection",
+    "load_weights": ".recovery.loading",
     "optimize": ".optimizing.optimization",
     "register_op": ".ops.registry",
     "to_source": ".codegen.package",
