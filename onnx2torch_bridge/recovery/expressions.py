@@ -96,9 +96,11 @@ class Expression:
 
     @property
     def is_open(self) -> bool:
-        """Whether it is a float that rests on weights which are still to be filled."""
-        is_float = self._value.is_floating_point() or self._value.is_complex()
-        return is_float and not all(weight.is_complete for weight in self.weights)
+        """Whether it rests on weights that are still to be filled, and could tell their values."""
+        if self.weight:
+            return not self.weight.is_complete
+        floats = (weight for weight in self.weights if is_float(weight.tensor))
+        return is_float(self._value) and not all(weight.is_complete for weight in floats)
 
     def call(self, given: Mapping["Expression", Tensor]) -> Tensor:
         """Its value if some operands had the `given` values."""
@@ -125,6 +127,10 @@ class Expression:
 def operator_name(function: Any) -> str:
     """Without the underscore of an operator that works in place."""
     return str(function.overloadpacket.__name__).removesuffix("_")
+
+
+def is_float(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def squeezed(shape: torch.Size) -> tuple[int, ...]:

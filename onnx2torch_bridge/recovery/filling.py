@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from . import batch_norm
 from .divergence import Sighting
-from .expressions import Expression, Weight, squeezed
+from .expressions import Expression, Weight, is_float, squeezed
 from .fingerprints import Fingerprint, fingerprint
 from .matching import Match, Matcher, as_operand
 from .names import Owners
@@ -26,8 +26,9 @@ class Filling(Tracer):
     def __init__(self, weights: Sequence[Weight], file: Recording, reach: float) -> None:
         super().__init__(weights)
         self.weights, self.file = weights, file
-        self._owners = Owners(weights)
-        self.matcher = Matcher(file, self._owners, reach)
+        owners = Owners(weights)
+        self.matcher = Matcher(file, owners, reach)
+        self._namesakes = owners.namesakes(file.weights)
         self.sightings: list[Sighting] = []
         self.guesses: list[list[Weight]] = []
         """The weights of each use whose counterpart is in doubt."""
@@ -49,7 +50,6 @@ class Filling(Tracer):
         return self._layers[-1]
 
     def fill(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        self._copy_integers()
         with self._following(module):
             return self.run(module, args, kwargs)
 
@@ -59,8 +59,8 @@ class Filling(Tracer):
             self.offer(Use(Kind.OTHER, [operand], None))
 
     def operand(self, value: Any) -> Expression | None:
-        is_float = isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
-        return self.expression(value) if is_float else None
+        found = self.expression(value) if isinstance(value, Tensor) else None
+        return found if found and (found.weight or is_float(value)) else None
 
     def takes_whole(self, use: Use) -> bool:
         return self.matcher.has_cell(use)
@@ -85,15 +85,18 @@ class Filling(Tracer):
             self._copy(use, match)
         elif use.kind is Kind.BATCH_NORM:
             self._unfold(use)
-        elif use.kind in (Kind.SCALE, Kind.SHIFT):
+        elif use.kind in (Kind.SCALE, Kind.SHIFT) and is_float(use.operand.value):
             self._neutralise(use)
 
-    def _copy_integers(self) -> None:
-        """Tables of indices and masks have no layout to decide, and so go by name alone."""
-        for theirs in self.file.weights:
-            owners = [each for each in self._owners.of([theirs]) if _are_like_tables(each, theirs)]
-            if len(owners) == 1:
-                owners[0].write(theirs.tensor.to(owners[0].tensor), theirs.names[0])
+    def before_constant_layer(self, operands: Sequence[Expression]) -> None:
+        """A layer that sees only weights has no input to be known by, so names come first."""
+        for weight in {each for operand in operands for each in operand.weights}:
+            theirs, shape = self._namesakes.get(weight), weight.tensor.shape
+            # Being an argument of `linear` says which way round a square matrix is.
+            is_square = len(shape) == 2 and shape[0] == shape[1]
+            is_clear = not is_square or any(each.weight is weight for each in operands[1:])
+            if theirs and theirs.tensor.shape == shape and is_clear:
+                weight.write(theirs.tensor.to(weight.tensor), theirs.names[0])
 
     def _copy(self, use: Use, match: Match) -> None:
         if match.is_guess or use.previous in self._guessed:
@@ -175,8 +178,3 @@ class Filling(Tracer):
             for output in list(filter(self.is_activation, tensors_in(outputs)))[:1]:
                 self._note(fingerprint(output), output, is_input=False)
         self._layers.pop()
-
-
-def _are_like_tables(ours: Weight, theirs: Weight) -> bool:
-    a, b = ours.tensor, theirs.tensor
-    return a.ndim > 0 and not a.is_floating_point() and (a.dtype, a.shape) == (b.dtype, b.shape)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .expressions import Expression, squeezed
+from .expressions import Expression, is_float, squeezed
 from .fingerprints import ROUNDING, Fingerprint, Fingerprints, ratio
 from .names import Owners, projection
 from .recording import Recording
@@ -243,6 +243,8 @@ def _fits(use: Use, other: Use) -> bool:
 
 def as_operand(value: Tensor, like: Tensor) -> Tensor | None:
     """The file's value in the module's shape, which may have other axes of size 1, or repeats."""
+    if is_float(value) != is_float(like):
+        return None
     if squeezed(value.shape) == squeezed(like.shape):
         return value.reshape(like.shape)
     once, like_once = _without_repeats(value), _without_repeats(like)

@@ -32,6 +32,14 @@ class Owners:
             owners.update(next(filter(None, map(self._by_ending.get, _endings(name))), ()))
         return owners
 
+    def namesakes(self, theirs: Iterable[Weight]) -> dict[Weight, Weight]:
+        """The file's weight for each of the module's, where their names leave no choice."""
+        found: dict[Weight, list[Weight]] = defaultdict(list)
+        for weight in theirs:
+            if len(owners := self.of([weight])) == 1:
+                found[owners.pop()].append(weight)
+        return {ours: others[0] for ours, others in found.items() if len(others) == 1}
+
 
 def _endings(name: str) -> list[str]:
     parts = name.split(".")

@@ -47,8 +47,7 @@ class Recording(Tracer):
             return Expression(torch.tensor(value))
         if not isinstance(value, Tensor) or self.is_activation(value):
             return None
-        is_float = value.is_floating_point() or value.is_complex()
-        return (self.expression(value) or Expression(value)) if is_float else None
+        return self.expression(value) or Expression(value)
 
     def meet(self, use: Use) -> None:
         if not self._is_in_cell:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..errors import RUN_FAILURES
-from .expressions import Expression, squeezed
+from .expressions import Expression, is_float, squeezed
 
 _RESHAPES = (
     *("view", "_unsafe_view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as"),
@@ -88,7 +88,7 @@ class Solver:
         same = [part for part in self.origin.parts() if _agree(part.value, target)]
         start = same[-1] if same else self.origin
         parts = [part for part in start.parts() if part not in same]
-        unknown = [each for each in expression.operands if each.is_open]
+        unknown = [each for each in expression.operands if each.is_open and is_float(each.value)]
         choices = [list(_layouts(parts, each.value)) for each in unknown]
         possible = [
             choice
@@ -166,8 +166,7 @@ class Solver:
         if target.isnan().any():
             return
         solver = replace(self._deriving(_MERGED), origin=None)
-        for each in x.weights:
-            each.write(each.tensor.detach().clone(), "", _MERGED)
+        _keep(x)
         rows = x.value.reshape(-1, x.value.shape[-1]).cpu().double()
         rows = rows if bias is None else torch.cat([rows, torch.ones_like(rows[:, :1])], 1)
         fitted = torch.linalg.lstsq(rows, target.reshape(len(rows), -1).cpu(), driver="gelsd")
@@ -185,7 +184,10 @@ class Solver:
         if left.is_open and right.is_open:
             if left.value.numel() < right.value.numel() and left_from is right_from:
                 left, right = right, left
-            replace(solver, origin=None).solve(right, torch.full_like(right.value, neutral))
+            if set(left.weights) < set(right.weights):  # A residual branch can make up for it.
+                _keep(left)
+            else:
+                replace(solver, origin=None).solve(right, torch.full_like(right.value, neutral))
         unknown, other, inverse = (
             (left, right, left_from) if left.is_open else (right, left, right_from)
         )
@@ -193,6 +195,12 @@ class Solver:
         if neutral == 0:  # Next to an attention mask, a sum has lost its digits.
             values = values.where(other.value.abs() < 1e3, nan)
         solver.solve(unknown, _before_broadcast(_finite(values), unknown.value.shape))
+
+
+def _keep(expression: Expression) -> None:
+    """Settles on the present values, where any will do."""
+    for weight in expression.weights:
+        weight.write(weight.tensor.detach().clone(), "", _MERGED)
 
 
 def _is_computed(expression: Expression) -> bool:
@@ -213,7 +221,7 @@ def _layouts(parts: list[Expression], like: Tensor) -> Iterator[tuple[Expression
     wanted = squeezed(like.shape)
     for part in parts:
         value = part.value
-        if value.numel() == prod(wanted) and (value.is_floating_point() or value.is_complex()):
+        if value.numel() == prod(wanted) and is_float(value):
             for layout in (value, value.t()) if value.ndim == 2 else (value,):
                 if squeezed(layout.shape) == wanted:
                     yield part, layout.reshape(like.shape).to(like)

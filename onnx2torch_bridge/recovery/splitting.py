@@ -67,8 +67,6 @@ def _group_norm(x: Tensor, groups: int, weight: Any = None, bias: Any = None, *r
 def _norm_with_statistics(plain: Any) -> Callable[..., Any]:
     def split(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> Any:
         measures_input = rest[0]
-        if not measures_input and plain is aten.instance_norm:
-            return aten.batch_norm(x, weight, bias, mean, variance, *rest)
         if not measures_input or all(each is None for each in (weight, bias, mean)):
             return NotImplemented
         return _per_channel(plain(x, None, None, None, None, *rest), weight, bias, x.ndim - 2)

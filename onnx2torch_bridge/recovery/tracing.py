@@ -53,6 +53,9 @@ class Tracer(TorchDispatchMode):
         """Whether a recurrent cell stays one use. If not, it is taken as its products."""
         return True
 
+    def before_constant_layer(self, operands: Sequence[Expression]) -> None:
+        """Called before a dense layer or a LayerNorm is applied to weights alone."""
+
     def computed(self, activation: Tensor) -> None:
         """Called with each new activation."""
 
@@ -154,6 +157,10 @@ class Tracer(TorchDispatchMode):
         arguments = tree_map_only(
             Tensor, lambda each: self.expression(each) or Expression(each), (args, kwargs)
         )
+        if operator_name(func) in ("linear", "layer_norm"):
+            self.before_constant_layer(
+                [each for each in arguments[0] if isinstance(each, Expression)]
+            )
         if _changes_first(func):
             if arguments[0][0].weight:
                 return func(*args, **kwargs)

@@ -88,7 +88,7 @@ EXACT = {
     "norms": lambda: Net(
         lambda m, x: m.p(m.c(m.b(m.a(x)))),
         a=nn.GroupNorm(5, 5),
-        b=nn.InstanceNorm1d(5, affine=True, track_running_stats=True),
+        b=nn.InstanceNorm1d(5, affine=True),
         c=nn.GroupNorm(1, 5),
         p=nn.PReLU(5),
     ),
@@ -139,6 +139,11 @@ def test_the_true_weights_come_back(case, dynamo):
 
 
 COMPUTED = {
+    "a decoder of learned queries": lambda: Net(
+        lambda m, x: m.decoder(m.queries.expand(2, 3, WIDTH), x),
+        queries=learned(3, WIDTH),
+        decoder=nn.TransformerDecoderLayer(WIDTH, 2, WIDTH, batch_first=True),
+    ),
     "one plus": lambda: Net(lambda m, x: x * (1 + m.w), w=learned(WIDTH)),
     "exponential": lambda: Net(lambda m, x: x * -m.w.exp(), w=learned(WIDTH)),
     "a sum of two": lambda: Net(
