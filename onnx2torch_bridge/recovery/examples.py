@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from ..errors import InputError
-from ..module.calling import is_same_kind
 from ..ops import dtypes
 from ..reading.signature import Signature, fits
 from ..reading.value_types import TensorType, ValueType
@@ -50,6 +49,14 @@ class Example:
             return tensor + noise if _is_uniform(tensor) else tensor
 
         return Example(*tree_map_only(Tensor, vary, (self.args, self.kwargs)))
+
+    @property
+    def is_made_up(self) -> bool:
+        """Whether an image or a signal among them is noise, or all one value."""
+        tensors = tensors_in((self.args, self.kwargs))
+        return any(
+            _is_noise(each) for each in tensors if each.is_floating_point() and each.ndim > 2
+        )
 
     def feeds(self, module: nn.Module, signature: Signature) -> list[Any]:
         """By name where the file has the names of `forward`, else in order."""
@@ -98,14 +105,23 @@ def _is_uniform(tensor: Tensor) -> bool:
     return bool(tensor.min() == tensor.max()) and (tensor.numel() > 1 or not tensor.any())
 
 
+def _is_noise(tensor: Tensor) -> bool:
+    """Between independent values, a step's mean square is twice the variance."""
+    values = tensor.detach().float()
+    return bool(values.diff().square().mean() >= 1.6 * values.var(correction=0))
+
+
 def _misfit(value: Any, kind: ValueType) -> tuple[bool, ...]:
     if not isinstance(kind, TensorType) or not kind.element_type:
         return ()
     tensor = torch.as_tensor(value)
     dtype = dtypes.torch_dtype(kind.element_type)
     any_batch = kind.shape and (None, *kind.shape[1:])
-    is_other_type = tensor.dtype != dtype and not is_same_kind(tensor.dtype, dtype)
-    return not fits(any_batch, tensor.shape), is_other_type
+    return not fits(any_batch, tensor.shape), _family(tensor.dtype) != _family(dtype)
+
+
+def _family(dtype: torch.dtype) -> tuple[bool, bool]:
+    return dtype.is_floating_point, dtype == torch.bool
 
 
 def _fed(value: Any, kind: ValueType) -> Tensor:

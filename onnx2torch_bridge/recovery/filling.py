@@ -118,10 +118,9 @@ class Filling(Tracer):
         is_affine = all(use.operands)
         is_measured = is_affine and batch_norm.can_measure(x)
         values = batch_norm.unfolded(x, scale, shift, use.epsilon, is_affine=is_affine)
-        how = "its statistics are measured on args" if is_measured else "keep it in eval"
         for operand, value in zip(use.operands, values, strict=True):
             if operand:
-                Solver(None, f"a BatchNorm that was folded; {how}").solve(operand, value)
+                Solver(None, "a BatchNorm that the exporter folded away").solve(operand, value)
         owner = use.weights[-1].names[0].rpartition(".")[0]
         self.folded_norms[owner] = is_measured
         if scale is None:

@@ -151,7 +151,7 @@ def _recover(
 
     usual = run() if guessed else []
     cautions = list(doubts(filling, influence, lambda: not all(map(torch.equal, run(), usual))))
-    return _report(filling, influence, pairs, criterion), cautions
+    return _report(filling, influence, pairs, criterion, given), cautions
 
 
 def _fill(filling: Filling, module: nn.Module, example: Example) -> list[Tensor]:
@@ -192,18 +192,19 @@ def _mismatch(
 
 
 def _report(
-    filling: Filling, influence: int, pairs: Sequence[Pair], criterion: str
+    filling: Filling, influence: int, pairs: Sequence[Pair], criterion: str, given: Example
 ) -> RecoveryReport:
     groups: dict[str, dict[str, str]] = {"filled": {}, "derived": {}, "partial": {}, "left": {}}
     for weight in filling.weights:
         group, remark = outcome(weight, filling, influence)
         groups[group] |= dict.fromkeys(weight.names, remark)
     owners = {name.rpartition(".")[0] for name in groups["derived"]}
-    norms = {path: measured for path, measured in filling.folded_norms.items() if path in owners}
+    norms = tuple(path for path in filling.folded_norms if path in owners)
+    trainable = {} if given.is_made_up else filling.folded_norms
     return RecoveryReport(
         **groups,
-        folded_norms=tuple(norms),
-        keep_in_eval=tuple(path for path, is_measured in norms.items() if not is_measured),
+        folded_norms=norms,
+        keep_in_eval=tuple(path for path in norms if not trainable.get(path)),
         errors={pair.check.output: pair.check.largest_error or 0.0 for pair in pairs},
         criterion=criterion,
     )

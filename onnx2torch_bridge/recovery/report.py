@@ -26,7 +26,7 @@ class RecoveryReport:
     folded_norms: tuple[str, ...]
     """The BatchNorm layers that the exporter had folded away."""
     keep_in_eval: tuple[str, ...]
-    """Those of them whose statistics could not be measured, so that `train()` would upset them."""
+    """Those of them whose statistics `args` could not give, so that `train()` would upset them."""
     errors: dict[str, float]
     """The largest error in each of the file's outputs."""
     criterion: str
@@ -50,10 +50,10 @@ class RecoveryReport:
                 yield f"{title.capitalize()} ({len(names)}): {printable(reason)}"
                 yield _indented(listed(names))
         if self.keep_in_eval:
-            yield "Keep in eval while training:"
+            yield "Keep in eval while training, as their statistics are not those of real data:"
             yield _indented(listed(self.keep_in_eval, len(self.keep_in_eval)))
-        if len(self.folded_norms) > len(self.keep_in_eval):
-            yield "Unless args is a batch of real data, keep all of folded_norms in eval too."
+        if count := len(self.folded_norms) - len(self.keep_in_eval):
+            yield f"{count} folded BatchNorm layers may train on data that is like args."
 
 
 def listed(names: Iterable[str], most: int = _MOST_NAMES) -> str:

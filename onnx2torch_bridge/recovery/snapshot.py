@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from copy import copy
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ class Snapshot:
         self._buffers = [(each, each.detach().to("cpu", copy=True)) for each in module.buffers()]
         self._attributes = [(vars(each), dict(vars(each))) for each in module.modules()]
         self._contents = [
-            (value, copy(value))
+            (value, dict(value) if isinstance(value, dict) else list(value))
             for attributes, _ in self._attributes
             for value in attributes.values()
             if isinstance(value, dict | list)
@@ -37,11 +37,18 @@ class Snapshot:
             if not is_filled and not torch.equal(buffer.cpu(), value):
                 buffer.data.copy_(value)
         for current, saved in (*self._attributes, *self._contents):
+            if _identities(current) == _identities(saved):
+                continue
             current.clear()
             if isinstance(current, dict):
                 current.update(saved)
             else:
                 current.extend(saved)
+
+
+def _identities(container: dict[Any, Any] | list[Any]) -> list[Any]:
+    items = container.items() if isinstance(container, dict) else enumerate(container)
+    return [(key, id(value)) for key, value in items]
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice, product
-from math import nan, prod
+from math import nan
 
 import torch
 from torch import Tensor
@@ -38,7 +38,7 @@ _ARITHMETIC: dict[str, tuple[float, _Inverse, _Inverse]] = {
     "pow": (1, lambda y, right: y ** (1 / right), lambda y, left: y.log() / left.log()),
 }
 """The neutral right operand; then the left and the right one, from the result and the other."""
-_MOST_COMBINATIONS = 256
+_MOST_COMBINATIONS = 4096
 _COMPUTED = "worked back from a value that the exporter computed from it"
 _MERGED = "the exporter merged it with other weights, and only their result is known"
 
@@ -89,18 +89,17 @@ class Solver:
         start = same[-1] if same else self.origin
         parts = [part for part in start.parts() if part not in same]
         unknown = [each for each in expression.operands if each.is_open and is_float(each.value)]
-        choices = [list(_layouts(parts, each.value)) for each in unknown]
-        possible = [
-            choice
-            for choice in islice(product(*choices), _MOST_COMBINATIONS)
-            if len({part for part, _ in choice}) == len(choice)
-        ]
         # A normalised matrix explains as much as the stored one that it was made from.
-        possible.sort(key=lambda choice: sum(_is_computed(part) for part, _ in choice))
-        for choice in possible:
+        parts.sort(key=_is_computed)
+        choices = [list(_layouts(parts, each.value)) for each in unknown]
+        for choice in islice(product(*choices), _MOST_COMBINATIONS):
+            if len({part for part, _ in choice}) < len(choice):
+                continue
             given = {each: value for each, (_, value) in zip(unknown, choice, strict=True)}
             if _agree(expression.call(given), target):
-                for each, (part, value) in zip(unknown, choice, strict=True):
+                # The simplest first: it tells most about weights that the others have too.
+                pairs = zip(unknown, choice, strict=True)
+                for each, (part, value) in sorted(pairs, key=lambda pair: len(pair[0].weights)):
                     replace(self, origin=part, is_inferred=True).solve(each, value)
                 return True
         return False
@@ -162,7 +161,8 @@ class Solver:
 
     def _fit_linear(self, expression: Expression, target: Tensor) -> None:
         """By least squares, for a layer whose input is constant too. That input stays as it is."""
-        x, weight, bias = (*expression.arguments[0], None)[:3]
+        x, weight, *rest = expression.arguments[0]
+        bias = rest[0] if rest else None
         if target.isnan().any():
             return
         solver = replace(self._deriving(_MERGED), origin=None)
@@ -218,17 +218,24 @@ def _before_broadcast(values: Tensor, shape: torch.Size) -> Tensor:
 
 def _layouts(parts: list[Expression], like: Tensor) -> Iterator[tuple[Expression, Tensor]]:
     """The parts that could be in the place of `like`. A dense layer's matrix may be transposed."""
-    wanted = squeezed(like.shape)
-    for part in parts:
-        value = part.value
-        if value.numel() == prod(wanted) and is_float(value):
-            for layout in (value, value.t()) if value.ndim == 2 else (value,):
-                if squeezed(layout.shape) == wanted:
-                    yield part, layout.reshape(like.shape).to(like)
+    found = [
+        (part, layout)
+        for part in parts
+        for layout in ((part.value, part.value.t()) if part.value.ndim == 2 else (part.value,))
+        if is_float(layout) and _have_same_rows(layout, like)
+    ]
+    exact = [pair for pair in found if squeezed(pair[1].shape) == squeezed(like.shape)]
+    for part, layout in exact or found:
+        yield part, layout.reshape(like.shape).to(like)
+
+
+def _have_same_rows(a: Tensor, b: Tensor) -> bool:
+    """The axes before the last may have been merged."""
+    return a.numel() == b.numel() and squeezed(a.shape)[-1:] == squeezed(b.shape)[-1:]
 
 
 def _agree(value: Tensor, target: Tensor, tolerance: float = 1e-5) -> bool:
-    if squeezed(value.shape) != squeezed(target.shape) or not target.numel():
+    if not _have_same_rows(value, target) or not target.numel():
         return False
     errors = (value.reshape(target.shape).to(target) - target).abs()
     peak = _finite(target).nan_to_num(0).abs().max()

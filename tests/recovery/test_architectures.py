@@ -11,7 +11,7 @@ from tests.recovery import pretrained
 from tests.recovery.checks import assert_restored, nameless, scrambled
 
 NOT_EXPORTED = ("pooler", "mask_token")
-IN_CI = {("resnet", False), ("gpt2", False), ("bert", False), ("timm_vit", True)}
+IN_CI = {("resnet", False), ("gpt2", False), ("bert", False)}
 
 
 def case(name, dynamo):

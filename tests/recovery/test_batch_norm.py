@@ -16,8 +16,13 @@ def network(**options):
     )
 
 
+def images(count):
+    """As in real ones, neighbouring pixels are alike."""
+    return torch.randn(count, 3, 8, 8).cumsum(-1) + 1
+
+
 def test_it_computes_the_same_in_train_mode_and_learns():
-    original, x = trained(network()), torch.randn(32, 3, 8, 8) * 3 + 1
+    original, x = trained(network()), images(32)
     module = scrambled(original)
     report = bridge.load_weights(module, exported(original, (x[:1],)), x)
     assert (report.folded_norms, report.keep_in_eval) == (("1", "4", "8"), ())
@@ -35,13 +40,17 @@ def test_it_computes_the_same_in_train_mode_and_learns():
     assert losses[-1] < 0.8 * losses[0]
 
 
-@pytest.mark.parametrize(("affine", "kept"), [(True, ("8",)), (False, ("1", "4", "8"))])
-def test_the_report_names_the_layers_to_keep_in_eval(affine, kept):
-    original, x = trained(network(affine=affine)), torch.randn(2, 3, 8, 8)
+@pytest.mark.parametrize(
+    ("affine", "is_noise", "kept"),
+    [(True, False, ("8",)), (False, False, ("1", "4", "8")), (True, True, ("1", "4", "8"))],
+)
+def test_the_report_names_the_layers_to_keep_in_eval(affine, is_noise, kept):
+    original = trained(network(affine=affine))
+    x = torch.rand(2, 3, 8, 8) if is_noise else images(2)
     module = scrambled(original)
     report = bridge.load_weights(module, exported(original, (x,)), x)
     assert report.keep_in_eval == kept
-    assert f"Keep in eval while training:\n    {', '.join(kept)}" in str(report)
+    assert f"of real data:\n    {', '.join(kept)}" in str(report)
     module.train()
     for name in kept:
         module.get_submodule(name).eval()

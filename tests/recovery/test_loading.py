@@ -163,6 +163,7 @@ def test_the_module_keeps_its_precision(in_file, in_module, x):
     assert_restored(module, original.to(in_module), report)
 
 
+@pytest.mark.exhaustive
 def test_a_compiled_or_scripted_module(x):
     original = trained(stack())
     file = exported(original, (x,))
