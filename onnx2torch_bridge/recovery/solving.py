@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..errors import RUN_FAILURES
-from .expressions import Expression, is_float, squeezed
+from .expressions import Expression, Weight, is_float, squeezed
 
 _RESHAPES = (
     *("view", "_unsafe_view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as"),
@@ -50,6 +50,8 @@ class Solver:
     derivation: str | None = None
     is_inferred: bool = False
     """Whether the target is only known to give the right result."""
+    spared: tuple[Weight, ...] = ()
+    """Weights that are needed elsewhere, and so must not be settled on just any values."""
 
     def solve(self, expression: Expression, target: Tensor) -> None:
         """NaN in `target` stands for a value that is not known."""
@@ -166,13 +168,16 @@ class Solver:
         if target.isnan().any():
             return
         solver = replace(self._deriving(_MERGED), origin=None)
-        _keep(x)
+        for each in set(x.weights) - set(self.spared):
+            each.write(each.tensor.detach().clone(), "", _MERGED)
         rows = x.value.reshape(-1, x.value.shape[-1]).cpu().double()
         rows = rows if bias is None else torch.cat([rows, torch.ones_like(rows[:, :1])], 1)
         fitted = torch.linalg.lstsq(rows, target.reshape(len(rows), -1).cpu(), driver="gelsd")
-        solver.solve(weight, fitted.solution[: weight.value.shape[1]].T)
+        # Zeros, such as a first recurrent state, say nothing about the matrix.
+        solution = fitted.solution.where(rows.any(0)[:, None], nan)
+        solver.solve(weight, solution[: weight.value.shape[1]].T)
         if bias is not None:
-            solver.solve(bias, fitted.solution[-1])
+            solver.solve(bias, solution[-1])
 
     def _invert_arithmetic(self, expression: Expression, target: Tensor) -> None:
         neutral, left_from, right_from = _ARITHMETIC[expression.name]
@@ -184,10 +189,8 @@ class Solver:
         if left.is_open and right.is_open:
             if left.value.numel() < right.value.numel() and left_from is right_from:
                 left, right = right, left
-            if set(left.weights) < set(right.weights):  # A residual branch can make up for it.
-                _keep(left)
-            else:
-                replace(solver, origin=None).solve(right, torch.full_like(right.value, neutral))
+            idle = replace(solver, origin=None, spared=left.weights)
+            idle.solve(right, torch.full_like(right.value, neutral))
         unknown, other, inverse = (
             (left, right, left_from) if left.is_open else (right, left, right_from)
         )
@@ -195,12 +198,6 @@ class Solver:
         if neutral == 0:  # Next to an attention mask, a sum has lost its digits.
             values = values.where(other.value.abs() < 1e3, nan)
         solver.solve(unknown, _before_broadcast(_finite(values), unknown.value.shape))
-
-
-def _keep(expression: Expression) -> None:
-    """Settles on the present values, where any will do."""
-    for weight in expression.weights:
-        weight.write(weight.tensor.detach().clone(), "", _MERGED)
 
 
 def _is_computed(expression: Expression) -> bool:

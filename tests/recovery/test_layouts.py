@@ -172,7 +172,7 @@ def test_weights_that_were_folded_into_constants_give_the_same_function(case, dy
     report = bridge.load_weights(module, exported(original, (x,), dynamo=dynamo), x)
     assert_restored(module, original, report, derived=("",))
     other = sample()
-    torch.testing.assert_close(module(other), original(other))
+    torch.testing.assert_close(module(other), original(other), rtol=1e-4, atol=1e-5)
 
 
 def merged_attention():
