@@ -167,6 +167,9 @@ class Solver:
         bias = rest[0] if rest else None
         if target.isnan().any():
             return
+        if bias is not None and not x.weights and not x.value.any():
+            self.solve(bias, target.reshape(-1, target.shape[-1])[0])
+            return
         solver = replace(self._deriving(_MERGED), origin=None)
         for each in set(x.weights) - set(self.spared):
             each.write(each.tensor.detach().clone(), "", _MERGED)

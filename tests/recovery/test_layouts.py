@@ -157,7 +157,9 @@ COMPUTED = {
         w=learned(4, WIDTH),
         gain=learned(4),
     ),
-    "a layer on a constant": lambda: Net(lambda m, x: x + m.a(torch.eye(5, WIDTH)), a=dense()),
+    "a layer on a constant": lambda: Net(
+        lambda m, x: x + m.a(torch.ones(5, WIDTH).triu()), a=dense()
+    ),
     "an output without inputs": lambda: Net(
         lambda m, x: (m.a(x), m.w.exp()), a=dense(), w=learned(1)
     ),
