@@ -57,6 +57,16 @@ def blocks() -> Any:
 
 
 @cache
+def half() -> Any:
+    return _all_or_none(
+        pack_linear="torch:ops.quantized.linear_prepack_fp16",
+        linear="torch:ops.quantized.linear_dynamic_fp16.default._handle",
+        # The usual way to call an operator takes 15 us to inspect the packed weights.
+        call="torch:_C._dispatch_call_boxed",
+    )
+
+
+@cache
 def compiler() -> Any:
     found = _all_or_none(
         python_dispatcher="torch._dispatch.python:enable_python_dispatcher",
