@@ -55,20 +55,6 @@ def picture(height: int, width: int, feeds: Feeds, shift: int = 0) -> Feeds:
     return {name: tall.take(range(shift, shift + width), axis=3, mode="wrap")}
 
 
-def decode_step(cached: int, feeds: Feeds) -> Feeds:
-    random = np.random.default_rng(0)
-    made = {
-        "input_ids": feeds["input_ids"][:, :1],
-        "attention_mask": np.ones((1, cached + 1), np.int64),
-    }
-    return {
-        name: made[name]
-        if name in made
-        else random.standard_normal((*array.shape[:2], cached, array.shape[3]), np.float32)
-        for name, array in feeds.items()
-    }
-
-
 def _draws(choices: range, seed: int = 0) -> Iterator[int]:
     random = np.random.default_rng(seed)
     while True:
@@ -89,9 +75,10 @@ def _pictures(heights: range, widths: range, feeds: Feeds) -> Iterator[Feeds]:
         yield picture(height, width, feeds, shift)
 
 
-def _decode_steps(cached: int, feeds: Feeds) -> Iterator[Feeds]:
-    yield decode_step(cached, feeds)
-    for length, token in enumerate(_draws(range(1000, 30000)), cached + 2):
+def _decode_steps(prompt: int, feeds: Feeds) -> Iterator[Feeds]:
+    """The recorded caches are empty."""
+    yield feeds | tokens(1, prompt, dict.fromkeys(("input_ids", "attention_mask")))
+    for length, token in enumerate(_draws(range(1000, 30000), seed=1), prompt + 1):
         yield {"input_ids": np.array([[token]]), "attention_mask": np.ones((1, length), np.int64)}
 
 

@@ -17,6 +17,9 @@ from .contestants import BFLOAT16, arrays, listed
 from .records import Outcome
 
 QUANTISED_COSINE = 0.99
+"""Rounding activations amplifies last-bit differences, so no two runtimes agree closely."""
+WAVEFORM_COSINE = 0.999999
+"""Now and then onnxruntime's own optimisations move a few samples beyond the tolerance."""
 BFLOAT16_COSINE = 0.999
 
 
@@ -33,10 +36,14 @@ def open_reference(file: Path) -> Any:
 class Question:
     feeds: Feeds
     expected: list[Any]
-    quantised: bool = False
-    """Rounding activations amplifies last-bit differences, so no two runtimes agree closely."""
+    least_cosine: float | None = None
+    """What passes too, for an answer that misses the usual tolerance."""
 
-    def check(self, contestant: str, result: Any) -> None:
+    def check(self, contestant: str, result: Any) -> float:
+        """Returns the worst output's cosine, which is 1 within the usual tolerance."""
+        least, worst = self.least_cosine, 1.0
+        if contestant == BFLOAT16:
+            least = min(least or 1, BFLOAT16_COSINE)
         outputs = arrays(listed(result))
         if len(outputs) != len(self.expected):
             raise Outcome("wrong", f"{len(outputs)} outputs, expected {len(self.expected)}")
@@ -44,12 +51,13 @@ class Question:
             difference = compare(actual, expected)
             if difference.problem is None:
                 continue
-            loose = self.quantised or contestant == BFLOAT16
-            if not loose or difference.largest_error == np.inf:
+            if least is None or difference.largest_error == np.inf:
                 raise Outcome("wrong", difference.problem)
             cosine = 1 - _distance(actual, expected)
-            if not cosine >= (QUANTISED_COSINE if self.quantised else BFLOAT16_COSINE):
-                raise Outcome("wrong", f"cosine {cosine:.4f}")
+            if not cosine >= least:
+                raise Outcome("wrong", f"cosine {cosine:.7g}")
+            worst = min(worst, cosine)
+        return worst
 
 
 def _distance(actual: Any, expected: Any) -> float:

@@ -17,7 +17,7 @@ from onnx2torch_bridge.validation.data_sets import read_data_set
 from . import inputs, networks
 from .contestants import Subject
 from .inputs import Resize, Traffic
-from .judging import Question, open_reference
+from .judging import QUANTISED_COSINE, WAVEFORM_COSINE, Question, open_reference
 from .records import Outcome
 
 SHARED = Path(__file__).parents[2] / "shared"
@@ -32,7 +32,7 @@ class Model:
     """By a label. The first is the small one, and the second, if any, the large one."""
     network: Callable[[], nn.Module] | None = None
     traffic: Sequence[Traffic] = ()
-    quantised: bool = False
+    least_cosine: float | None = None
     decodes: bool = False
     trains: bool = False
     exports: bool = False
@@ -59,7 +59,7 @@ class Model:
     def question(self, label: str) -> Question:
         file = self.subject().file
         feeds = self.inputs[label](recorded_inputs(file))
-        return Question(feeds, open_reference(file).run(None, feeds), self.quantised)
+        return Question(feeds, open_reference(file).run(None, feeds), self.least_cosine)
 
 
 def recorded_inputs(file: Path) -> Feeds:
@@ -103,7 +103,6 @@ _TEXTS = {
     "16 tokens": partial(inputs.tokens, 1, 16),
     "8x128 tokens": partial(inputs.tokens, 8, 128),
 }
-_TOKEN = {"a token after 16": partial(inputs.decode_step, 16)}
 _RECORDED: dict[str, Resize] = {"as recorded": dict}
 _ALL = (
     _made(
@@ -115,11 +114,18 @@ _ALL = (
         exports=True,
         starts=True,
     ),
-    _made("minilm-int8", _TEXTS, traffic=[inputs.SENTENCES], quantised=True, starts=True),
+    _made(
+        "minilm-int8",
+        _TEXTS,
+        traffic=[inputs.SENTENCES],
+        least_cosine=QUANTISED_COSINE,
+        starts=True,
+    ),
     _made(
         "piper",
         {f"{count} phonemes": partial(inputs.phonemes, count) for count in (15, 100)},
         traffic=[inputs.UTTERANCES],
+        least_cosine=WAVEFORM_COSINE,
         starts=True,
     ),
     _shared("models/ppocr-v4-rec", _batches(1, 8), traffic=[inputs.text_lines(48)], starts=True),
@@ -131,19 +137,25 @@ _ALL = (
     _made(
         "crnn", _RECORDED, networks.recogniser_recipe, traffic=[inputs.text_lines(32)], timed=False
     ),
-    _made("smollm2", _TOKEN, traffic=inputs.DECODING, decodes=True, starts=True),
-    _made("smollm2-int4", _TOKEN, traffic=inputs.DECODING, decodes=True, quantised=True),
+    _made("smollm2", _RECORDED, traffic=inputs.DECODING, decodes=True, starts=True),
+    _made(
+        "smollm2-int4",
+        _RECORDED,
+        traffic=inputs.DECODING,
+        decodes=True,
+        least_cosine=QUANTISED_COSINE,
+    ),
     _classifier("resnet18", "resnet18", trains=True),
     _classifier("resnet50", "resnet50", exports=True, starts=True),
     _classifier("mobilenet-v2", "mobilenet_v2", trains=True, starts=True, small_calls=True),
     _classifier("vgg16", "vgg16", large=4, mostly_3x3=True, compiles=True),
     _classifier("vit-s", "vit_small_patch16_224", large=4, starts=True),
-    _made("resnet18-qdq", _batches(1, 8), quantised=True),
+    _made("resnet18-qdq", _batches(1, 8), least_cosine=QUANTISED_COSINE),
     _made(
         "resnet18-dynamic-int8",
         _batches(1),
         partial(networks.dynamic_int8_recipe, partial(networks.classifier, "resnet18")),
-        quantised=True,
+        least_cosine=QUANTISED_COSINE,
     ),
     _shared("zoo/super-resolution-10", _batches(1), mostly_3x3=True, compiles=True),
     _made("lstm", _batches(1, 16), networks.tagger_recipe, network=networks.Tagger, trains=True),
@@ -165,7 +177,7 @@ _ALL = (
         _shared(relative, _RECORDED, timed=False)
         for relative in ("zoo/mnist-12", "models/ultraface-320")
     ),
-    _shared("models/shufflenet-v2-int8", _RECORDED, timed=False, quantised=True),
+    _shared("models/shufflenet-v2-int8", _RECORDED, timed=False, least_cosine=QUANTISED_COSINE),
     *(
         _made(name, _RECORDED, timed=False)
         for name in (
@@ -176,6 +188,6 @@ _ALL = (
             "merged-decoder",
         )
     ),
-    _made("resnet18-qoperator", _RECORDED, timed=False, quantised=True),
+    _made("resnet18-qoperator", _RECORDED, timed=False, least_cosine=QUANTISED_COSINE),
 )
 MODELS = {model.name: model for model in _ALL}

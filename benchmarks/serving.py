@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from statistics import fmean, median
-from typing import Any
+from typing import IO, Any
 
 import torch
 
@@ -83,7 +83,7 @@ def _answers(
         outputs = listed(result)
         if model.decodes:
             state.update(zip(caches, outputs[1:], strict=True))
-            outputs = outputs[:1]
+            outputs = [outputs[0][:, -1]]
         yield seconds, arrays(outputs)
 
 
@@ -104,12 +104,24 @@ def _serve(
         peak = memory("VmHWM") - before
         given.seek(0)
         with expected.open("rb") as right:
-            for number in range(1, traffic.count + 1):
-                question = Question({}, pickle.load(right), model.quantised)
-                try:
-                    question.check(contestant, pickle.load(given))
-                except Outcome as outcome:
-                    raise Outcome("wrong", f"request {number}: {outcome.note}") from None
+            _check(contestant, given, right, traffic.count, model.least_cosine)
     if model.decodes:
         return {MS: median(times), MB: peak}
     return {MS: fmean(times), MB: max(resident) - resident[0]}
+
+
+def _check(
+    contestant: str, given: IO[bytes], right: IO[bytes], count: int, least_cosine: float | None
+) -> None:
+    """The mean must reach the cosine. Among hundreds, even onnxruntime has single answers that do
+    not, so one may be three times as far off."""
+    least_of_one = least_cosine and 1 - 3 * (1 - least_cosine)
+    cosines = []
+    for number in range(1, count + 1):
+        question = Question({}, pickle.load(right), least_of_one)
+        try:
+            cosines.append(question.check(contestant, pickle.load(given)))
+        except Outcome as outcome:
+            raise Outcome("wrong", f"request {number}: {outcome.note}") from None
+    if least_cosine and fmean(cosines) < least_cosine:
+        raise Outcome("wrong", f"mean cosine {fmean(cosines):.7g}")

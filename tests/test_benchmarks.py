@@ -86,14 +86,29 @@ def test_every_request_of_a_series_is_checked(tmp_path, serve):
 
 
 @linux
+def test_a_series_needs_its_cosine_on_average(tmp_path, serve):
+    graph = """g (float[1, 3, 4, W] x) => (float[1, 3, 4, W] y) {
+        factor = Constant <value_float = %s> ()
+        y = Mul(x, factor)
+    }"""
+    right = write_model(tmp_path / "model.onnx", graph % 1.0)
+    record_data_sets(right.file, [{"x": np.ones((1, 3, 4, 5), np.float32)}])
+    model = Model("m", partial(Path, tmp_path), {}, least_cosine=0.99)
+    for factor, outcome in [(1.1, "ok"), (1.2, "wrong mean cosine"), (1.3, "wrong request 1:")]:
+        other = write_model(tmp_path / "other.onnx", graph % factor)
+        assert serve(model, other, inputs.text_lines(4), "onnxruntime").startswith(outcome)
+
+
+@linux
 def test_a_decoder_gets_its_own_cache_back(tmp_path, serve):
-    graph = """g (int64[1, 1] input_ids, int64[1, T] attention_mask,
-                  float[1, 1, P, 1] past_key_values) => (float logits, float[1, 1, N, 1] present) {
-        shape = Constant <value_ints = [1, 1, 1, 1]> ()
+    graph = """g (int64[1, S] input_ids, int64[1, T] attention_mask,
+                  float[1, 1, P, 1] past_key_values) => (float[1, 1, 1] logits, float[1, 1, N, 1] present) {
+        shape = Constant <value_ints = [1, 1, -1, 1]> ()
         number = CastLike(input_ids, past_key_values)
         token = Reshape(number, shape)
         cache = Concat <axis = 2> (past_key_values, token)
-        logits = ReduceSum <keepdims = 0> (cache)
+        axis = Constant <value_ints = [2]> ()
+        logits = ReduceSum <keepdims = 0> (cache, axis)
         present = Identity(%s)
     }"""
     right = write_model(tmp_path / "model.onnx", graph % "cache")
@@ -154,7 +169,7 @@ def test_only_lower_precision_is_judged_by_cosine():
     expected = np.arange(1, 9, dtype=np.float32)
     near = torch.from_numpy(expected * 1.01)
     Question({}, [expected]).check("bfloat16", near)
-    Question({}, [expected], quantised=True).check("convert", near)
+    Question({}, [expected], least_cosine=0.99).check("convert", near)
     for contestant, answer in [
         ("convert", near),
         ("bfloat16", 2 * near),
