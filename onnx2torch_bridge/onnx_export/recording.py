@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.utils import _pytree as pytree
 
-from ..errors import ExportError
+from ..errors import RUN_FAILURES, ExportError, blame_node
 from ..ir_tools.editing import rank
 from ..module.converted import ConvertedModule
 from ..module.hooks import has_forward_hooks
@@ -196,7 +196,11 @@ class _Recorder(fx.Interpreter):
                 if not n.target:  # The part is this one layer.
                     raise
                 return self._run_foreign(n)
-        return super().run_node(n)
+        try:
+            return super().run_node(n)
+        except RUN_FAILURES as error:
+            blame_node(error, n.meta.get(ORIGIN))
+            raise
 
     def _write(self, node: fx.Node) -> None:
         if node.op == "call_module":

@@ -53,10 +53,11 @@ def _value_of(node: ir.Node) -> ir.TensorProtocol:
 
 
 def _constant(tensor: ir.TensorProtocol, name: str | None, read_weights: bool) -> Constant:
-    shape, kind = checked_shape(tensor), int(tensor.dtype)
-    if not read_weights and kind != dtypes.STRING and prod(shape) > _LARGEST_NON_WEIGHT:
-        empty = torch.empty(shape, dtype=dtypes.torch_dtype(kind), device="meta")
-        return Constant(empty, kind, name)
-    constant = Constant(view_tensor(tensor), kind, name)
+    if not read_weights:
+        shape, kind = checked_shape(tensor), int(tensor.dtype)
+        if kind != dtypes.STRING and prod(shape) > _LARGEST_NON_WEIGHT:
+            empty = torch.empty(shape, dtype=dtypes.torch_dtype(kind), device="meta")
+            return Constant(empty, kind, name)
+    constant = Constant(view_tensor(tensor), int(tensor.dtype), name)
     constant.mapped = stays_mapped(tensor)
     return constant

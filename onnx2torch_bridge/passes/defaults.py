@@ -44,5 +44,5 @@ def _optional(graph: ir.Graph) -> list[ir.Value]:
 
 def optional_input(node: ir.Node) -> tuple[str, ValueType] | None:
     """The name and type of the input that a Default node stands for."""
-    entry: tuple[str, ValueType] | None = node.meta.get(_DECLARED)
+    entry: tuple[str, ValueType] | None = node.meta.get(_DECLARED) if node.domain else None
     return entry

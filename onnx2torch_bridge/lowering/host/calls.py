@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import onnx_ir as ir
@@ -21,6 +22,7 @@ class Calls:
         self._made: dict[tuple[Any, ...], fx.Node] = {}
         self._sizes: set[fx.Node] = set()
         """Numbers that cannot be negative, and tuples of such."""
+        self._origin = lru_cache(maxsize=1)(Origin.of)
         self.node: ir.Node
         """The ONNX node that is being written."""
 
@@ -38,7 +40,7 @@ class Calls:
         key = (function, kind, repr(args))
         if key not in self._made:
             made = self._graph.create_node("call_function", function, args, name=name)
-            made.meta.update({ORIGIN: Origin.of(self.node), ELEMENT_TYPE: kind})
+            made.meta.update({ORIGIN: self._origin(self.node), ELEMENT_TYPE: kind})
             self._made[key] = made
             if function in _KEEP_SIGN and all(map(self.is_size, args)):
                 self._sizes.add(made)

@@ -5,6 +5,7 @@ import operator
 from functools import reduce
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import torch
 from torch import fx
@@ -53,6 +54,24 @@ def _literal_range(bounds: list[HostArray]) -> HostArray | None:
     return HostArray.of(numbers, kind, (-1,)) if len(numbers) <= LARGEST else None
 
 
+def _common_move(node: ir.Node, arrays: list[HostArray]) -> list[Host] | None:
+    """The three steps by which exporters build nearly every shape, without running a wrapper."""
+    data, last = arrays[0], arrays[-1]
+    if is_op(node, "Concat") and attribute(node, "axis") == 0:
+        if any(each.items.ndim != 1 for each in arrays):
+            return None
+        items = np.concatenate([each.items for each in arrays])
+        return [HostArray(items, data.element_type)] if items.size <= LARGEST else None
+    number = last.items.item() if len(arrays) == 2 and last.items.size == 1 else None
+    if type(number) is not int:
+        return None
+    if is_op(node, "Unsqueeze") and data.items.ndim == 0 and number == 0:
+        return [HostArray(data.items.reshape(1), data.element_type)]
+    if is_op(node, "Gather") and data.items.ndim == 1 and attribute(node, "axis", 0) == 0:
+        return [HostArray.of([data.items[number]], data.element_type, last.items.shape)]
+    return None
+
+
 class HostEmitter:
     """Writes the host's share of one fx graph."""
 
@@ -94,7 +113,7 @@ class HostEmitter:
             if any(isinstance(each, HostTuple) for each in inputs):
                 result = self._on_tuples(inputs)
             elif traits_of(node).moves_elements:
-                return self._move(inputs)
+                return _common_move(node, arrays) or self._move(inputs)
             elif node.op_type in ELEMENTWISE:
                 result = self._arithmetic.elementwise(arrays)
             elif node.op_type == "Range":
