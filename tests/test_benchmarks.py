@@ -102,7 +102,8 @@ def test_a_series_needs_its_cosine_on_average(tmp_path, serve):
 @linux
 def test_a_decoder_gets_its_own_cache_back(tmp_path, serve):
     graph = """g (int64[1, S] input_ids, int64[1, T] attention_mask,
-                  float[1, 1, P, 1] past_key_values) => (float[1, 1, 1] logits, float[1, 1, N, 1] present) {
+                  float[1, 1, P, 1] past_key_values)
+              => (float[1, 1, 1] logits, float[1, 1, N, 1] present) {
         shape = Constant <value_ints = [1, 1, -1, 1]> ()
         number = CastLike(input_ids, past_key_values)
         token = Reshape(number, shape)
