@@ -37,6 +37,7 @@ from .rewrites import (
     quantized_values,
     siblings,
     static_int8,
+    subpixels,
 )
 from .value_types import TYPE, infer_types
 
@@ -65,12 +66,16 @@ REWRITES: tuple[Callable[[Region], None], ...] = (
     # A scale or shift folds only into a layer that has no activation or residual yet.
     affine.fold_affine_steps,
     epilogues.fuse_epilogues,
+    # The layer has taken in all that it can, which would not pass the step that this adds.
+    subpixels.untranspose_convolutions,
     # Nothing can be fused across the split that this leaves.
     siblings.merge_sibling_products,
     # Weights are final by now, so they round once, and are judged at their merged size.
     precision.lower_precision,
     # It lays out the layers that stayed float32, in a form that no other rewrite knows.
     decoding.shorten_token_products,
+    # For the products that no other kernel has taken.
+    packed_layers.lay_out_matrices,
     # It relies on the final order of the steps, and on each value's final readers.
     in_place.work_in_place,
     # Last, since it hides a whole chain inside one kernel.

@@ -78,7 +78,7 @@ HARDSWISH = "s = Add a 3; g = Clip s 0 6; p = Mul a g; y = Div p 6"
     ],
 )
 def test_it_becomes_one_convolution(text):
-    assert steps_of(text) == "Convolution"
+    assert steps_of(text).removesuffix(" SpreadChannels") == "Convolution"
 
 
 @pytest.mark.parametrize(
@@ -191,7 +191,7 @@ def test_convolutions_of_any_geometry(op_type, attributes, weight, shape):
     ]
     feeds, weights = {"x": floats(*shape)}, {"w": floats(*weight), "v": floats(*weight, seed=1)}
     fast = assert_optimizes(make_model(nodes, feeds, ["y"], weights), feeds)
-    assert step_names(fast) == ["Convolution"] * 2
+    assert [name for name in step_names(fast) if name != "SpreadChannels"] == ["Convolution"] * 2
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,9 @@ SEEDS = [
 
 def treat_as_large(monkeypatch):
     """Sends tiny tensors to the kernels that are meant for large ones."""
-    monkeypatch.setattr(float_layers, "_LEAST_PRODUCTS", 0)
+    monkeypatch.setattr(float_layers, "_LEAST_PRODUCTS", (0, 0))
+    monkeypatch.setattr(float_layers, "_MOST_GATHERED", (-np.inf, 0))
+    monkeypatch.setattr(onednn, "has_level_blas", lambda: False)
     monkeypatch.setattr(in_parts, "_PART_BYTES", 64)
     monkeypatch.setattr(attention, "_FEWEST_MASKED_SCORES", 0)
     if onednn.is_x86():  # The motifs' weights have 7 bits, which is exact without VNNI too.

@@ -16,6 +16,8 @@ from . import private
 
 _LSTM_MODE = 2
 _SHAPES_PER_LAYER = 32
+_UNSET_BYTES = slice(108, 112)
+"""A gap in the description of a layout, whose chance contents would tell equal layouts apart."""
 
 Ints = Sequence[int]
 PostOp = tuple[str, tuple[float, ...], str]
@@ -50,6 +52,19 @@ def supports(x: Tensor, weight: Tensor) -> bool:
         and weight.numel() > 0
         and bool(torch.backends.mkldnn.enabled)
     )
+
+
+def multiplies_faster(x: Tensor, weight: Tensor) -> bool:
+    """Than torch's plain product, which needs neither packed weights nor code for each size.
+
+    In float32 with AVX2 the two are level. MKL does not use AVX-512 on every maker's processors.
+    """
+    return (x.dtype != torch.float32 or not has_level_blas()) and supports(x, weight)
+
+
+@cache
+def has_level_blas() -> bool:
+    return torch.backends.cpu.get_cpu_capability() == "AVX2" and torch.backends.mkl.is_available()
 
 
 @cache
@@ -88,7 +103,7 @@ class PackedWeights:
         return self._fetch((), lambda: private.onednn().pack_linear(weight.flatten(1), 64))
 
     def for_convolution(
-        self, weight: Callable[[], Tensor], geometry: Geometry, shape: Ints, is_exact: bool = True
+        self, weight: Callable[[], Tensor], geometry: Geometry, shape: Ints
     ) -> Tensor:
         """The best layout depends on the input's size; with another, every call would repack."""
         rest = (geometry.stride, geometry.dilation, geometry.groups, list(shape))
@@ -101,9 +116,7 @@ class PackedWeights:
                 image, geometry.padding, geometry.output_padding, *rest
             )
 
-        # Until a shape recurs, the layout for a similar one will do, which saves packing.
-        rough = (-1, *(size.bit_length() for size in shape))
-        return self._fetch(tuple(shape) if is_exact else rough, pack)
+        return self._fetch(tuple(shape), pack)
 
     def for_lstm(self, weights: Callable[[], list[Tensor]], shape: Ints) -> list[Tensor]:
         """W, R and the two biases of one direction. oneDNN's layout depends on the batch size."""
@@ -119,8 +132,9 @@ class PackedWeights:
         def packed_once() -> Tensor:
             with unrecorded():
                 packed = pack()
-                layout = private.onednn().layout_of(packed).numpy().tobytes()
-            return self._by_layout.setdefault(layout, packed)
+                layout = private.onednn().layout_of(packed).numpy().copy()
+            layout[_UNSET_BYTES] = 0
+            return self._by_layout.setdefault(layout.tobytes(), packed)
 
         return self._by_shape.fetch(key, packed_once)
 

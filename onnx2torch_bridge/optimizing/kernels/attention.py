@@ -46,6 +46,8 @@ class StagedAttention(Kernel):
         scores = shape[1] * shape[2] * shape[3]
         if not (is_alike and dtype and onednn.has_kernels(dtype)):
             return False
+        if dtype == torch.float32 and onednn.has_level_blas():
+            return False  # With AVX2 the fused kernel is the quicker at every size.
         if mask is not None:
             fits = mask.ndim and mask.shape[-1] == shape[3] and spreads_over(mask.shape, shape)
             is_worth_it = scores >= _FEWEST_MASKED_SCORES or is_for_compiler()

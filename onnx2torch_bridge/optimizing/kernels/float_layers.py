@@ -17,8 +17,16 @@ from . import winograd
 from .base import Kernel, Product, channels_first, joined
 from .pointwise import Activation, may_overwrite, spreads_over
 
-_LEAST_PRODUCTS = 200_000
-"""A call to oneDNN costs 10 us, in which torch's plain kernel does about this many."""
+# A pair holds a limit for a size that may never come again, and one for a size that recurs. Each
+# call to oneDNN costs tens of microseconds, and its code for a new size some hundreds.
+_LEAST_PRODUCTS = (8_000_000, 400_000)
+"""With fewer, torch's plain product is done before oneDNN's faster one has made up that time."""
+_MOST_GATHERED = (400_000, 30_000)
+"""Copying so many elements into the rows of a matrix takes about that time."""
+_MOST_PRODUCTS_OF_GATHERED = 4_000_000
+"""Beyond this, oneDNN's packed weights save more than its call costs."""
+_MOST_TRANSPOSED = 1 << 23
+"""A larger matrix gains little, and may share its memory with an embedding table."""
 _GROWTH_WORTH_A_CHECK = 2
 """From here on, it is quicker to look for NaN in the input than to pass over the result."""
 
@@ -78,13 +86,20 @@ class Layer(Kernel):
             y = y.add_(residual) if fits else y + residual
         return self.activation.apply(y, in_place=True) if self.activation else y
 
-    def multiply(self, x: Tensor, weight: Tensor, residual: Tensor | None) -> Tensor:
+    def multiply(
+        self, x: Tensor, weight: Tensor, residual: Tensor | None, activate: bool = True
+    ) -> Tensor:
         """As a product along the last axis. `weight` is this layer's, as a matrix."""
-        is_small = x.numel() * weight.shape[0] < _LEAST_PRODUCTS
+        is_large = x.numel() * len(weight) >= _LEAST_PRODUCTS[is_recording()]
         fits = x.ndim > 1 and x.shape[-1] == weight.shape[1]
-        if is_small or not fits or not onednn.supports(x, weight):
-            return self.finish(F.linear(x, weight, self.bias), residual)
+        if not (is_large and fits and onednn.multiplies_faster(x, weight)):
+            y = F.linear(x.contiguous(), weight, self.bias)
+            return self.finish(y, residual) if activate else y
         layer = partial(onednn.linear, self.packed.for_linear(weight), self.bias)
+        if not is_recording():
+            layer = partial(_on_rounded_rows, layer)
+        if not activate:
+            return layer(onednn.NO_POST_OP, x.contiguous())
         return self.fused(layer, x.contiguous(), residual, weight.shape[0] / weight.shape[1])
 
 
@@ -124,11 +139,17 @@ class Convolution(Layer):
             (rows, columns * self.groups) if self.is_transposed else (columns * self.groups, rows)
         )
         self.in_channels, self.out_channels = sides
+        self.is_product = self.groups == 1 and not self.is_transposed
         self.is_pointwise = (
-            prod((*self.kernel, *self.stride, self.groups)) == 1
-            and not any(self.padding)
-            and not self.is_transposed
+            self.is_product and prod((*self.kernel, *self.stride)) == 1 and not any(self.padding)
         )
+        self._suits_onednn = self.weight.ndim <= 4 and onednn.supports(self.weight, self.weight)
+        if self._suits_onednn and self.is_product:
+            # With channels last it is a matrix for gathered windows, and oneDNN packs it quickly.
+            windows = self.weight.movedim(1, -1)
+            lay_out = for_plain_product if self.is_pointwise else Tensor.contiguous
+            self._matrix = lay_out(windows.flatten(1))
+            self.weight = self._matrix.view(windows.shape).movedim(-1, 1)
         is_dense = prod((*self.stride, *self.dilation, self.groups)) == 1
         self.suits_winograd = is_dense and not self.is_transposed and winograd.suits(self.weight)
         # Compiled as a whole, networks of heavy 1-D convolutions run slower than they do eagerly.
@@ -150,15 +171,14 @@ class Convolution(Layer):
         if x.ndim != self.weight.ndim:
             raise ValueError(f"the input has rank {x.ndim}, and the weight {self.weight.ndim}")
         shape = self.output_shape(x)
-        fits = x.ndim <= 4 and x.shape[1] == self.in_channels and min(shape) > 0
-        if not fits or self._meets_a_fault(x, shape) or not onednn.supports(x, self.weight):
+        fits = self._suits_onednn and x.shape[1] == self.in_channels and min(shape) > 0
+        if not (fits and onednn.supports(x, self.weight)):
+            return self.finish(self._plain(x), residual)
+        if self._is_better_as_product(shape):
+            return self._as_product(x, residual)
+        if self._meets_a_fault(x, shape):
             return self.finish(self._plain(x), residual)
         is_alike = residual is None or (residual.shape, residual.dtype) == (shape, x.dtype)
-        if self._is_tiny(shape):
-            return self.finish(self._by_gathering(x), residual)
-        if x.ndim == 3 and not self.is_pointwise and not is_recording():
-            y = self._fast(_lengthened(x), activate=residual is None)[..., : shape[2]]
-            return y if residual is None else self.finish(y, residual)
         may_tile = self.suits_winograd and may_compile() and self.is_finite
         if may_tile and is_alike and winograd.pays(shape):
             return self._by_winograd(x, residual)
@@ -202,35 +222,43 @@ class Convolution(Layer):
 
     def _meets_a_fault(self, x: Tensor, shape: tuple[int, ...]) -> bool:
         is_one_column = 1 in (x.shape[-1], shape[-1]) and misreads_one_column(self.stride)
-        is_faulty = is_one_column or has_empty_windows(self.kernel, self.dilation, self.padding)
-        return is_faulty and not self._is_tiny(shape)
+        return is_one_column or has_empty_windows(self.kernel, self.dilation, self.padding)
 
-    def _is_tiny(self, shape: tuple[int, ...]) -> bool:
-        products = prod(shape) * prod(self.weight.shape[1:])
-        is_dense = prod((*self.dilation, self.groups)) == 1 and not self.is_transposed
-        return (
-            is_dense
-            and products < 2 * _LEAST_PRODUCTS
-            and len(self.kernel) == 1
-            and not self.is_pointwise
-        )
+    def _is_better_as_product(self, shape: tuple[int, ...]) -> bool:
+        # oneDNN's convolutions work along rows, and take twice the time on a single column.
+        if not self.is_product or self.is_pointwise or shape[-1] == 1:
+            return self.is_product
+        gathered = prod(shape) // self.out_channels * self._matrix.shape[1]
+        if is_recording():
+            is_light = gathered * self.out_channels < _MOST_PRODUCTS_OF_GATHERED
+            return is_light and gathered < _MOST_GATHERED[True]
+        return gathered < _MOST_GATHERED[False] + self._matrix.numel()  # oneDNN would copy that.
 
-    def _by_gathering(self, x: Tensor) -> Tensor:
-        """A signal's windows as the rows of a matrix."""
-        padded = torch.constant_pad_nd(x, self.padding * 2) if any(self.padding) else x
-        windows = padded.unfold(2, *self.kernel, *self.stride).transpose(1, 2).flatten(2)
-        return F.linear(windows, self.weight.flatten(1), self.bias).transpose(1, 2)
+    def _as_product(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        rows = x.movedim(1, -1) if self.is_pointwise else self._windows(x.movedim(1, -1))
+        if residual is None:
+            return self.multiply(rows, self._matrix, None).movedim(-1, 1)
+        y = self.multiply(rows, self._matrix, None, activate=False)
+        return self.finish(y.movedim(-1, 1), residual)
+
+    def _windows(self, x: Tensor) -> Tensor:
+        """Takes channels last, and puts each window's elements in their place."""
+        if any(self.padding):
+            margins = [pad for pad in (0, *reversed(self.padding)) for _ in range(2)]
+            x = torch.constant_pad_nd(x, margins)
+        for axis, (size, gap) in enumerate(zip(self.kernel, self.dilation, strict=True)):
+            x = x.unfold(axis + 1, (size - 1) * gap + 1, self.stride[axis])
+            x = x if gap == 1 else x[..., ::gap]
+        channels = len(self.kernel) + 1
+        return x.movedim(channels, -1).flatten(channels)
 
     def _plain(self, x: Tensor) -> Tensor:
         window = (self.stride, self.padding, self.dilation, self.is_transposed)
         extra = self.output_padding or (0,) * len(self.kernel)
-        return torch.convolution(
-            channels_first(x), self.weight, self.bias, *window, extra, self.groups
-        )
+        weight = channels_first(self.weight) if self._suits_onednn else self.weight
+        return torch.convolution(channels_first(x), weight, self.bias, *window, extra, self.groups)
 
     def _fast(self, x: Tensor, activate: bool) -> Tensor:
-        if self.is_pointwise and activate:
-            return self.multiply(x.movedim(1, -1), self.weight.flatten(1), None).movedim(-1, 1)
         image = channels_last_of(x)
         layer = partial(onednn.convolve, *self._packed_for(image))
         growth = self.out_channels / self.in_channels / prod(self.stride)
@@ -238,17 +266,27 @@ class Convolution(Layer):
         return y if x.ndim == 4 else y.squeeze(2)
 
     def _packed_for(self, image: Tensor) -> tuple[Tensor, Tensor | None, onednn.Geometry]:
-        packed = self.packed.for_convolution(
-            self._image_weight, self.geometry, image.shape, is_recording()
-        )
+        """The best layout depends on the size, so for a new one oneDNN packs as it goes."""
+        if not is_recording():
+            return self._image_weight(), self.bias, self.geometry
+        packed = self.packed.for_convolution(self._image_weight, self.geometry, image.shape)
         return packed, self.bias, self.geometry
 
 
-def _lengthened(x: Tensor) -> Tensor:
-    """Zeros up to one of four lengths an octave. oneDNN generates code for each length it sees."""
-    length = x.shape[2]
-    extra = -length % (1 << max(length.bit_length() - 3, 3))
-    return F.pad(x.mT, (0, 0, 0, extra)).mT if extra else x
+def for_plain_product(matrix: Tensor) -> Tensor:
+    """With the outputs side by side in memory, which MKL reads up to a fifth faster."""
+    is_plain = matrix.is_cpu and matrix.dtype == torch.float32 and onednn.has_level_blas()
+    return matrix.t().contiguous().t() if is_plain and matrix.numel() < _MOST_TRANSPOSED else matrix
+
+
+def _on_rounded_rows(
+    layer: Callable[[onednn.PostOp, Tensor], Tensor], post_op: onednn.PostOp, x: Tensor
+) -> Tensor:
+    """Adds rows up to one of eight counts an octave, since oneDNN generates code for each."""
+    rows = x.flatten(0, -2)
+    extra = -len(rows) % (1 << max(len(rows).bit_length() - 4, 2))
+    y = layer(post_op, F.pad(rows, (0, 0, 0, extra)) if extra else rows)
+    return y[: len(rows)].view(*x.shape[:-1], -1)
 
 
 def channels_last_of(x: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Stock layers, plain attention, and wrappers whose weights are constant, as kernels."""
 
+from dataclasses import replace as changed
 from typing import Any
 
 import torch
@@ -9,9 +10,9 @@ from ...ops.attention.standard_attention import Attention
 from ...ops.math.linear_algebra import MatMul
 from ...ops.nn.convolution import Conv
 from ...ops.nn.recurrent import LSTM
-from ..graph import Region, become, calls, padded
+from ..graph import Region, become, calls, nodes_calling, padded
 from ..kernels.attention import StagedAttention
-from ..kernels.float_layers import Convolution, Linear
+from ..kernels.float_layers import Convolution, Linear, for_plain_product
 from ..kernels.recurrent import PackedLSTM
 
 _FORWARD = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -28,6 +29,14 @@ def recognise_layers(region: Region) -> None:
             x, w, r, b, lengths, h, c, peepholes = padded(node.args, 8)
             if lengths is None and peepholes is None and _is_plain_lstm(node.target, w, r, b):
                 become(node, PackedLSTM(node.target, (w, r, b)), x, h, c)
+
+
+def lay_out_matrices(region: Region) -> None:
+    laid_out: dict[Tensor, Tensor] = {}
+    for node in nodes_calling(region, Linear):
+        if (weight := node.target.weight) not in laid_out:
+            laid_out[weight] = for_plain_product(weight)
+        node.target = changed(node.target, weight=laid_out[weight])
 
 
 def _from_stock_layer(node: Any) -> Linear | Convolution | None:

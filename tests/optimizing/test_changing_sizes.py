@@ -1,0 +1,83 @@
+"""Sizes that keep changing take other kernels than sizes that recur, and give the same answers."""
+
+import numpy as np
+import pytest
+import torch
+from onnx.helper import make_node
+
+import onnx2torch_bridge as bridge
+from onnx2torch_bridge.optimizing.backends import onednn
+from tests.helpers import floats, make_model
+from tests.optimizing.support import CALLS, step_names
+from tests.random_graphs.test_random_graphs import treat_as_large
+
+pytestmark = pytest.mark.skipif(not onednn.has_kernels(torch.float32), reason="needs oneDNN")
+
+
+def converted(op_type, x, weight, outputs, **attributes):
+    nodes = [
+        make_node(op_type, ["x", "w", "b"], ["sum"], **attributes),
+        make_node("Relu", ["sum"], ["y"]),
+    ]
+    model = make_model(nodes, {"x": x}, ["y"], {"w": weight, "b": floats(outputs)})
+    for value in (*model.graph.input, *model.graph.output):
+        for axis, dim in enumerate(value.type.tensor_type.shape.dim):
+            dim.dim_param = f"{value.name}{axis}"
+    return bridge.convert(model)
+
+
+def random_convolution(random):
+    axes, is_transposed = random.integers(1, 3), random.random() < 0.5
+    strides, dilations = random.integers(1, 4, axes), random.choice([1, 1, 1, 2], axes)
+    kernel, pads = random.integers(1, 4, axes), random.integers(0, 3, axes)
+    group = random.choice([1, 1, 1, 2])
+    attributes = {"strides": strides, "dilations": dilations, "pads": np.tile(pads, 2)}
+    if is_transposed:
+        kernel = kernel * strides
+        attributes["output_padding"] = random.integers(0, strides)
+    weight = floats(4, 6 // group, *kernel) if is_transposed else floats(6, 4 // group, *kernel)
+    attributes = {name: value.tolist() for name, value in attributes.items()}
+    op_type = "ConvTranspose" if is_transposed else "Conv"
+    return converted(op_type, floats(1, 4, *[9] * axes), weight, 6, group=group, **attributes), axes
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+@pytest.mark.parametrize("seed", range(30))
+def test_convolutions_at_random_sizes_keep_nan_in_its_place(seed, is_large, monkeypatch):
+    if is_large:
+        treat_as_large(monkeypatch)
+    random = np.random.default_rng(seed)
+    model, axes = random_convolution(random)
+    fast = bridge.optimize(model)
+    for _ in range(3):
+        shape = (random.integers(1, 3), 4, *random.integers(5, 24, axes))
+        for call in range(CALLS):
+            x = torch.from_numpy(random.standard_normal(shape, np.float32))
+            if call != 1:
+                x.view(-1)[random.integers(x.numel())] = torch.nan
+            torch.testing.assert_close(fast(x), model(x), equal_nan=True, rtol=1e-4, atol=1e-4)
+
+
+def test_rows_that_are_added_for_onednn_leave_no_trace(monkeypatch):
+    treat_as_large(monkeypatch)
+    model = converted("Gemm", floats(2, 8), floats(8, 24), 24)
+    fast = bridge.optimize(model)
+    for rows in (1, 3, 4, 37, 130):
+        x = torch.from_numpy(floats(rows, 8))
+        x[-1, 0] = torch.nan
+        torch.testing.assert_close(fast(x), model(x), equal_nan=True)
+
+
+@pytest.mark.parametrize(("size", "is_rewritten"), [(4, True), (3, False)])
+def test_a_transposed_convolution_becomes_an_ordinary_one_if_it_splits(size, is_rewritten):
+    model = converted("ConvTranspose", floats(1, 4, 9), floats(4, 6, size), 6, strides=[2])
+    assert ("SpreadChannels" in step_names(bridge.optimize(model))) == is_rewritten
+
+
+def test_sizes_with_one_layout_share_their_packed_weights():
+    packed, weight = onednn.PackedWeights(), torch.ones(128, 64, 3, 3)
+    geometry = onednn.Geometry((1, 1), (1, 1), (1, 1), 1)
+    copies = [
+        packed.for_convolution(lambda: weight, geometry, (1, 64, 8, n)) for n in range(80, 96)
+    ]
+    assert len(set(map(id, copies))) <= 4
