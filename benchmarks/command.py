@@ -83,6 +83,8 @@ def measure(
     usable_device(device)
     if baseline and not (baseline / "onnx2torch_bridge" / "__init__.py").exists():
         raise InputError(f"{baseline} is not a checkout of this project.")
+    if requests and (results or write):
+        raise InputError("--requests shortens the series, so its figures are not kept or written.")
     choice = Choice(
         [MODELS[name] for name in _among(",".join(models or MODELS), MODELS)],
         _among(contestants, EVERYONE) if contestants else None,

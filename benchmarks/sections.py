@@ -14,6 +14,7 @@ from .contestants import (
     COMPILED,
     CONVERT,
     ENGINES,
+    OPENVINO,
     OPTIMIZE,
     RIVALS,
     RUNTIME,
@@ -99,8 +100,8 @@ def _requests(choice: Choice, model: Model) -> list[Record]:
 
 
 def _decoding(choice: Choice, model: Model) -> list[Record]:
-    others = [CONVERT, COMPILED, BASELINE_OPTIMIZE, *RIVALS]
-    return _serve("decoding", choice.among(SESSION, OPTIMIZE, *ENGINES, also=others), choice, model)
+    others = [CONVERT, COMPILED, BASELINE_OPTIMIZE, *RIVALS, OPENVINO]
+    return _serve("decoding", choice.among(SESSION, OPTIMIZE, RUNTIME, also=others), choice, model)
 
 
 def _speed(choice: Choice, model: Model) -> list[Record]:
