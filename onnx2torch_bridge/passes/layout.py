@@ -3,6 +3,8 @@
 torch keeps that layout from one operator to the next, so one step at the start is enough.
 """
 
+from typing import Any
+
 import onnx_ir as ir
 
 from ..ir_tools.cleanup import is_result
@@ -59,7 +61,7 @@ def guard_normalizations(graph: ir.Graph) -> None:
         _guard_group_norms(graph)
     for node in norms:
         if node.op_type != "GroupNorm" and _is_beside_transpose(node):
-            step = {"domain": BRIDGE, "only_for_gradients": 1}
+            step: dict[str, Any] = {"domain": BRIDGE, "only_for_gradients": 1}
             set_input(node, 0, Rewrite(node).add("RowMajor", node.inputs[0], **step))
             follow_with(node.outputs[0], "RowMajor", **step)
 
