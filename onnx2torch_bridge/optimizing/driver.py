@@ -30,8 +30,10 @@ from .rewrites import (
     duplicates,
     dynamic_int8,
     epilogues,
+    half_weights,
     in_place,
     layouts,
+    lent_weights,
     packed_layers,
     precision,
     quantized_values,
@@ -42,7 +44,9 @@ from .rewrites import (
 from .value_types import TYPE, infer_types
 
 REWRITES: tuple[Callable[[Region], None], ...] = (
-    # First, since these steps stand in the middle of other rewrites' patterns.
+    # Before anything can keep a view of them.
+    lent_weights.copy_lent_weights,
+    # Early, since these steps stand in the middle of other rewrites' patterns.
     layouts.drop_layout_steps,
     # Before folding, which would turn quantised weights into floats.
     static_int8.gather_before_dequantizing,
@@ -52,7 +56,7 @@ REWRITES: tuple[Callable[[Region], None], ...] = (
     duplicates.merge_duplicates,
     # These make the kernels that the rest fuse, and depend on nothing but folding.
     packed_layers.recognise_layers,
-    block_products.pack_block_products,
+    block_products.recognise_block_products,
     activations.recognise_activations,
     dynamic_int8.fuse_dynamic_products,
     decoding.shorten_decoding,
@@ -72,7 +76,9 @@ REWRITES: tuple[Callable[[Region], None], ...] = (
     siblings.merge_sibling_products,
     # Weights are final by now, so they round once, and are judged at their merged size.
     precision.lower_precision,
-    # It lays out the layers that stayed float32, in a form that no other rewrite knows.
+    # These pack weights, in forms that no other rewrite knows, and let go of the plain ones.
+    block_products.pack_block_products,
+    half_weights.narrow_weights,
     decoding.shorten_token_products,
     # For the products that no other kernel has taken.
     packed_layers.lay_out_matrices,

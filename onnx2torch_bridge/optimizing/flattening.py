@@ -20,12 +20,14 @@ from ..module.inlining import flat_graph
 from ..module.origin import ELEMENT_TYPE, ORIGIN
 from ..ops.base import BUILT_IN, Op
 from ..ops.dtypes import NATIVE
+from ..ops.quantized.packed_linear import PackedLinear
 from ..ops.tensor.shapes import Identity
 from ..reading.value_types import TensorType
 from .expanding import Steps, remove_unread_steps
 from .graph import Foreign
 from .replay.listing import linked
 from .value_types import TYPE, Type
+from .weights import lend, own_copy
 
 _STOCK_LAYERS = (
     *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
@@ -43,6 +45,7 @@ class Flattener:
         self._finish = finish
         self._copies: dict[int, Any] = {}
         """By the original's id, as deepcopy keeps them, so that tied weights stay tied."""
+        self._lent: dict[int, Tensor] = {}
 
     def flatten(self, module: fx.GraphModule) -> fx.Graph:
         if isinstance(module, ConvertedModule):
@@ -83,7 +86,8 @@ class Flattener:
             raise NoOperators
         if getattr(layer, "inplace", False) and not has_own_input(module, node):
             raise NoOperators
-        return expansion(Steps(graph, node.meta.get(ORIGIN), self._constant), layer, *args)
+        take = self._packed_weight if type(layer) is PackedLinear else self._constant
+        return expansion(Steps(graph, node.meta.get(ORIGIN), take), layer, *args)
 
     def _callee(self, module: fx.GraphModule, node: fx.Node) -> Any:
         if node.op == "call_module":
@@ -93,7 +97,8 @@ class Flattener:
             if type(called) in (nn.Dropout, nn.Identity):
                 return Identity()  # So that every stock layer that is left makes a new tensor.
             if id(called) not in self._copies:
-                self._copies[id(called)] = self._own_copy(called)
+                lent = [("_parameters", "weight")] if type(called) is nn.Linear else []
+                self._copies[id(called)] = self._own_copy(called, *lent)
             return self._copies[id(called)]
         if node.op == "call_method":
             return torch.clone if node.target == "clone" else Foreign(node.target)
@@ -103,14 +108,24 @@ class Flattener:
     def _constant(self, value: Any) -> Any:
         if id(value) not in self._copies:
             if isinstance(value, Tensor):
-                self._copies[id(value)] = value.detach().clone()
+                self._copies[id(value)] = own_copy(value)
             elif isinstance(value, np.ndarray):
                 self._copies[id(value)] = value.copy()
             else:
                 return copy.deepcopy(value, self._copies)
         return self._copies[id(value)]
 
-    def _own_copy(self, module: nn.Module) -> nn.Module:
+    def _packed_weight(self, value: Tensor | None) -> Any:
+        """A bias may go to an Add of its own, so vectors are copied at once."""
+        return (
+            self._matrix(value) if value is not None and value.ndim > 1 else self._constant(value)
+        )
+
+    def _matrix(self, weight: Tensor) -> Any:
+        """It stays the model's own until `copy_lent_weights`, unless there is a copy already."""
+        return self._copies.get(id(weight), self._lent.setdefault(id(weight), lend(weight)))
+
+    def _own_copy(self, module: nn.Module, *lent: tuple[str, str]) -> nn.Module:
         """Far quicker than deepcopy. Weights become plain tensors."""
         if getattr(module, "random", False):
             return self._foreign_copy(module)  # It may hold a generator.
@@ -119,7 +134,10 @@ class Flattener:
         state.update(vars(module), training=False)
         state.update({name: each.copy() for name, each in state.items() if type(each) is dict})
         for name in ("_parameters", "_buffers"):
-            state[name] = {key: self._constant(each) for key, each in state[name].items()}
+            state[name] = {
+                key: self._matrix(each) if (name, key) in lent else self._constant(each)
+                for key, each in state[name].items()
+            }
         state["_modules"] = children = {
             name: self._finish(self.flatten(child))
             if isinstance(child, Subgraph)

@@ -14,6 +14,7 @@ from ..conversion import convert, converting
 from ..errors import InvalidModelError, UnsupportedError
 from ..optimizing.module import OptimizedModule
 from ..optimizing.optimization import optimize
+from ..optimizing.weights import copying_from_files
 from ..reading.formats import parse
 from ..reading.protos import restore_maps
 from ..reading.sources import Source, local_path, read_model
@@ -30,6 +31,7 @@ from .errors import (
     unsupported,
 )
 from .lookups import Lookup, lookups_by_input
+from .mapped_files import page_dropper
 from .model import LoadedModel
 from .options import SessionOptions
 
@@ -58,10 +60,11 @@ def _build(
     # young objects, and can be freed without a scan of everything that torch has made.
     with converting():
         folder = options._entries.get(_DATA_FOLDER)
-        module = convert(_edited(source, options, fed), device=device, base_dir=folder)
+        module = convert(_edited(source, options, fed), device=device, base_dir=folder, mmap=True)
         lookups = {} if device.type == "cpu" else lookups_by_input(module)
         gc.collect(0)
-        optimized = optimize(module)
+        with copying_from_files(page_dropper(module)):
+            optimized = optimize(module)
         del module
         gc.collect(1)
     return optimized, lookups

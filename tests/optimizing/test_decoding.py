@@ -9,7 +9,7 @@ from onnx.helper import make_node
 
 import onnx2torch_bridge as bridge
 from onnx2torch_bridge.compare import Tolerance
-from onnx2torch_bridge.errors import NodeError
+from onnx2torch_bridge.errors import NodeError, UnsupportedError
 from onnx2torch_bridge.optimizing.backends.onednn import is_x86
 from onnx2torch_bridge.optimizing.kernels import block_products
 from tests.helpers import assert_same, floats, make_model, node_model, run_bridge, run_onnxruntime
@@ -195,6 +195,20 @@ def test_rounded_block_product_is_as_near_the_exact_one_as_onnxruntime(options, 
     allowed = np.linalg.norm(run_bridge(model, feeds)[0] - truth)
     for _ in range(CALLS):
         assert np.linalg.norm(run(fast, feeds)[0] - truth) < allowed
+
+
+@on_x86
+def test_rounded_block_product_is_packed_in_parts_and_for_one_processor(monkeypatch):
+    node, weights = block_product("a", 208, 64, level=4)
+    feeds = {"x": floats(2, 64)}
+    model = bridge.convert(make_model([node], feeds, ["a"], weights))
+    whole = bridge.optimize(model)
+    monkeypatch.setattr(block_products, "_WEIGHTS_PACKED_AT_ONCE", 1)
+    stored = pickle.dumps(bridge.optimize(model))
+    assert np.array_equal(run(pickle.loads(stored), feeds)[0], run(whole, feeds)[0])
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "another")
+    with pytest.raises(UnsupportedError, match="optimize it again"):
+        pickle.loads(stored)
 
 
 @pytest.mark.parametrize(("outputs", "depth", "bits"), [(7, 64, 4), (8, 40, 4), (8, 64, 2)])

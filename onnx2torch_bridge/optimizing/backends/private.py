@@ -89,5 +89,12 @@ def without_wrapper(function: Any) -> Any:
     return getattr(function, "_op", function) if is_overload else function
 
 
+def forget_former_targets(graph: Any) -> None:
+    """fx indexes nodes by target, and so keeps every target that a node ever had alive."""
+    index = getattr(getattr(graph, "_find_nodes_lookup_table", None), "table", {})
+    for key in [key for key, nodes in index.items() if not nodes]:
+        del index[key]
+
+
 def may_have_been_written(tensor: Tensor) -> bool:
     return bool(getattr(tensor, "_version", True))

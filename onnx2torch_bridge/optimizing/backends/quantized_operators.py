@@ -107,11 +107,15 @@ def max_pool(
 
 
 INT4_BLOCK_SIZES = (32, 64, 128, 256)
-INT4_ROW_MULTIPLE = 16
+INT4_ROWS = 16
+"""The count of outputs must be a multiple of this."""
 
 
 def pack_int4(codes: Tensor) -> Tensor:
-    """From a matrix of 0 to 15, a row for each output. The layout depends on the processor."""
+    """From a matrix of 0 to 15, a row for each output. The layout depends on the processor.
+
+    Rows are packed in runs of up to 64, so such parts of a matrix can be packed one at a time.
+    """
     return cast(Tensor, private.blocks().pack_int4(codes.int(), 1))
 
 

@@ -48,6 +48,7 @@ class AttendToCache(Kernel):
     table: tuple[int, int] | None
     """The positions and the pairs that the rotation covers, if there is one."""
     fresh = True
+    blocks_compilation = True
 
     def __post_init__(self) -> None:
         op = self.plain

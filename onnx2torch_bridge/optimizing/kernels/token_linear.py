@@ -1,5 +1,6 @@
 """A linear layer for one token at a time, whose cost is that of reading its weights."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
@@ -63,22 +64,25 @@ def _runs(panels: int, depth: int) -> tuple[Tensor, Tensor]:
     return counted[:-1], counted[::depth].contiguous()
 
 
-def in_panels(layers: list[Linear]) -> list[TokenLinear]:
-    """In one array, since numpy asks Linux for huge pages then, which are read a sixth faster."""
-    shapes = [_panel_shape(*layer.weight.shape) for layer in layers]
-    free, made = np.zeros(sum(map(prod, shapes)), np.float32), []
-    for layer, shape in zip(layers, shapes, strict=True):
+def panel_maker(weights: list[torch.Size]) -> Callable[[Linear], TokenLinear]:
+    """For layers with weights of these shapes.
+
+    They share one array, since numpy asks Linux for huge pages then, which are read a sixth faster.
+    """
+    free = np.zeros(sum(prod(_panel_shape(*shape)) for shape in weights), np.float32)
+
+    def in_panels(layer: Linear) -> TokenLinear:
+        nonlocal free
+        shape = _panel_shape(*layer.weight.shape)
         taken, free = np.split(free, [prod(shape)])
         panels = torch.from_numpy(taken).view(shape)
         for panel, rows in zip(panels, layer.weight.split(shape[2]), strict=False):
             panel[:, : len(rows)] = rows.t()
-        outputs = len(layer.weight)
-        made.append(
-            TokenLinear(
-                weight=panels, outputs=outputs, bias=layer.bias, activation=layer.activation
-            )
+        return TokenLinear(
+            weight=panels, outputs=len(layer.weight), bias=layer.bias, activation=layer.activation
         )
-    return made
+
+    return in_panels
 
 
 def _panel_shape(outputs: int, depth: int) -> tuple[int, int, int]:

@@ -8,12 +8,26 @@ from ...ops.quantized.block_quantization import MatMulNBits
 from ..backends import quantized_operators as operators
 from ..graph import Region, become, is_constant, nodes_calling
 from ..kernels.block_products import BlockProduct, ExactBlockProduct, RoundedBlockProduct
+from ..weights import repack
 
 
-def pack_block_products(region: Region) -> None:
+def recognise_block_products(region: Region) -> None:
     for node in nodes_calling(region, MatMulNBits):
         if operators.has_block_kernels() and (kernel := _kernel(node.target, *node.args[1:])):
             become(node, kernel, node.args[0])
+
+
+def pack_block_products(region: Region) -> None:
+    repack(region, nodes_calling(region, BlockProduct), _packed)
+
+
+def _packed(product: BlockProduct) -> RoundedBlockProduct | ExactBlockProduct:
+    op = product.plain
+    # As in the plain operator, float zero points keep the input from being rounded.
+    has_float_zeros = is_constant(product.zero_points, torch.float32)
+    is_rounded = op.accuracy_level == 4 and op.bits == 4 and not has_float_zeros
+    fits = op.block_size in operators.INT4_BLOCK_SIZES and op.N % operators.INT4_ROWS == 0
+    return RoundedBlockProduct(product) if is_rounded and fits else ExactBlockProduct(product)
 
 
 def _kernel(
@@ -32,11 +46,7 @@ def _kernel(
         )
     ):
         return None
-    # As in the plain operator, float zero points keep the input from being rounded.
-    is_rounded = op.accuracy_level == 4 and (zeros is None or zeros.dtype == torch.uint8)
-    fits = op.block_size in operators.INT4_BLOCK_SIZES and op.N % operators.INT4_ROW_MULTIPLE == 0
-    cls = RoundedBlockProduct if is_rounded and fits and op.bits == 4 else ExactBlockProduct
-    return cls(
+    return BlockProduct(
         plain=op,
         data=data.reshape(op.N, -1),
         scales=scales.reshape(op.N, -1),

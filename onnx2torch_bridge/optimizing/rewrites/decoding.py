@@ -10,7 +10,8 @@ from ..backends.onednn import is_x86
 from ..graph import Region, become, insert, insert_item, is_constant, nodes_calling
 from ..kernels.decoding import AttendToCache, FullLength, RootMeanSquareNorm, Turn
 from ..kernels.float_layers import Linear
-from ..kernels.token_linear import in_panels
+from ..kernels.token_linear import panel_maker
+from ..weights import repack
 
 _FLOATS = (torch.float32, torch.float64)
 _LEAST_TOKEN_WEIGHTS = 1 << 15
@@ -37,8 +38,8 @@ def shorten_token_products(region: Region) -> None:
         if is_constant(weight := node.target.weight, torch.float32)
         and weight.numel() >= _LEAST_TOKEN_WEIGHTS
     ]
-    for node, layer in zip(nodes, in_panels([node.target for node in nodes]), strict=True):
-        node.target = layer
+    lay_out = panel_maker([node.target.weight.shape for node in nodes])
+    repack(region, nodes, lay_out)
 
 
 def _is_simple(op: GroupQueryAttention, *args: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ..backends.private import forget_former_targets
 from ..graph import Region, insert, insert_item, nodes_calling, replace
 from ..kernels.base import Product, SplitColumns
 from ..kernels.decoding import AttendToCache
@@ -26,3 +27,4 @@ def merge_sibling_products(region: Region) -> None:
         items = [insert_item(first, parts, index) for index in range(len(nodes))]
         for node, item in zip(nodes, items, strict=True):
             replace(node, item)
+        forget_former_targets(region)
