@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from .listing import Instruction, Listing, Ref, leaves, mapped, name_of, refs
 
 Result = TypeVar("Result")
+Geometry = tuple[tuple[int, ...], tuple[int, ...], int]
 
 CONSTANT_BYTES = 16 << 20
 """How much one recording may compute ahead of time. Beyond that, it records the calls."""
@@ -105,14 +106,14 @@ def record(
     recorder = Recorder(compiling)
     # Aliases, since one tensor may be passed twice now and not the next time.
     args = [arg.detach() if isinstance(arg, Tensor) else arg for arg in args]
-    inputs = [recorder.add(arg) if isinstance(arg, Tensor) else recorder.new_ref() for arg in args]
+    recorder.start(args)
     current.recorder = recorder
     try:
         with recorder:
             results = function(*args)
     finally:
         current.recorder = None
-    return recorder.finish(inputs, results)
+    return recorder.finish(results)
 
 
 class Recorder(TorchFunctionMode):
@@ -123,10 +124,16 @@ class Recorder(TorchFunctionMode):
         self._writes: set[int] = set()
         self._values: dict[int, tuple[weakref.ref[Tensor], Ref]] = {}
         self._owners: dict[Ref, Ref | None] = {}
+        self._bases: dict[Ref, tuple[Ref, Geometry]] = {}
+        """For each view, the value that its chain of views began with, and how that lies."""
+        self._inputs: list[Ref] = []
         self._written: set[Ref | None] = set()
         self._count = 0
         self._budget = CONSTANT_BYTES
         self._is_valid = True
+
+    def start(self, args: Sequence[Any]) -> None:
+        self._inputs = [self.add(arg) or self.new_ref() for arg in args]
 
     def new_ref(self) -> Ref:
         self._count += 1
@@ -174,6 +181,10 @@ class Recorder(TorchFunctionMode):
         if args and result is args[0] and written is None:
             return
         source = self._owner(args[0]) if args else None
+        if written is None and self._is_plain_view(step, args, result):
+            self._note_view(step, args[0], result)
+            self._owners[self.find(result)] = source
+            return
         step.result = mapped(self.add, result)
         # A bad index or divisor would end the process in compiled code, so integers stay out.
         given = [x for x in leaves((args, kwargs)) if type(self.find(x)) is Ref]
@@ -182,12 +193,42 @@ class Recorder(TorchFunctionMode):
             self._owners[self.find(each)] = source if _shares(each, args) else self.find(each)
         self._steps.append(step)
 
+    def _is_plain_view(self, step: Instruction, args: Any, result: Any) -> bool:
+        """A compiler may change strides, and has no use for this."""
+        return (
+            self.compiling is not Compiling.WHOLE
+            and isinstance(result, Tensor)
+            and result.numel() > 0
+            and step.reads == list(step.args[:1])
+            and _shares(result, args)
+            and result.dtype == args[0].dtype
+            and not (result.is_complex() or result.is_neg())
+        )
+
+    def _note_view(self, step: Instruction, source: Tensor, view: Tensor) -> None:
+        """A chain of views becomes one call, or none if it ends where it began."""
+        base, began = self._bases.get(step.args[0]) or (step.args[0], _geometry(source))
+        shape, strides, offset = geometry = _geometry(view)
+        if geometry == began:
+            self._values[id(view)] = (weakref.ref(view), base)
+            return
+        step.result = self.add(view)
+        self._steps.append(step)
+        if offset == began[2]:
+            step.args = (base, shape, strides)
+        elif self._owner(source) in self._inputs:
+            return  # The next call's input may start elsewhere in its memory.
+        else:
+            step.args = (base, *geometry)
+        step.function, step.kwargs = torch.as_strided, {}
+        self._bases[step.result] = (base, began)
+
     def _owner(self, tensor: Tensor) -> Ref | None:
         """The value whose memory this one lies in."""
         ref = self.find(tensor)
         return self._owners.get(ref, ref) if type(ref) is Ref else None
 
-    def finish(self, inputs: list[Ref], results: Any) -> tuple[Any, Listing | None]:
+    def finish(self, results: Any) -> tuple[Any, Listing | None]:
         if not self._is_valid:
             return results, None
         constants = {
@@ -218,11 +259,15 @@ class Recorder(TorchFunctionMode):
                 # A compiler could turn a view into a copy, which a write would then miss.
                 touched = (*step.reads, *refs(step.result))
                 step.compilable &= self._written.isdisjoint(self._owners.get(r, r) for r in touched)
-        return results, Listing(inputs, kept[::-1], output)
+        return results, Listing(self._inputs, kept[::-1], output)
 
 
 def _memory(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
+
+
+def _geometry(tensor: Tensor) -> Geometry:
+    return tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
 
 
 def _shares(result: Tensor, args: Any) -> bool:
