@@ -30,6 +30,11 @@ class Steps(Operators):
         super().__init__(origin)
         self._graph, self._origin, self._copy = graph, origin, copy
 
+    def require_rank(self, rank: int) -> None:
+        """Even where the file does not say so, its recurrent operators take inputs of rank 3."""
+        if not (self.rank is None and rank == 3 and self.source in ("RNN", "GRU", "LSTM")):
+            super().require_rank(rank)
+
     def add(self, op_type: str, *inputs: Any, domain: str = "", **attributes: Any) -> Any:
         keywords = {name: value for name, value in attributes.items() if value is not None}
         while inputs[-1] is None:

@@ -1,12 +1,16 @@
 """Sizes that keep changing take other kernels than sizes that recur, and give the same answers."""
 
+import pickle
+
 import numpy as np
+import onnx
 import pytest
 import torch
 from onnx.helper import make_node
 
 import onnx2torch_bridge as bridge
 from onnx2torch_bridge.optimizing.backends import onednn
+from onnx2torch_bridge.optimizing.kernels import float_layers
 from tests.helpers import floats, make_model
 from tests.optimizing.support import CALLS, step_names
 from tests.random_graphs.test_random_graphs import treat_as_large
@@ -41,11 +45,12 @@ def random_convolution(random):
     return converted(op_type, floats(1, 4, *[9] * axes), weight, 6, group=group, **attributes), axes
 
 
-@pytest.mark.parametrize("is_large", [False, True])
+@pytest.mark.parametrize("kernels", ["small", "large", "large with AVX2"])
 @pytest.mark.parametrize("seed", range(30))
-def test_convolutions_at_random_sizes_keep_nan_in_its_place(seed, is_large, monkeypatch):
-    if is_large:
+def test_convolutions_at_random_sizes_keep_nan_in_its_place(seed, kernels, monkeypatch):
+    if kernels != "small":
         treat_as_large(monkeypatch)
+        monkeypatch.setattr(onednn, "has_level_blas", lambda: kernels != "large")
     random = np.random.default_rng(seed)
     model, axes = random_convolution(random)
     fast = bridge.optimize(model)
@@ -81,3 +86,42 @@ def test_sizes_with_one_layout_share_their_packed_weights():
         packed.for_convolution(lambda: weight, geometry, (1, 64, 8, n)) for n in range(80, 96)
     ]
     assert len(set(map(id, copies))) <= 4
+
+
+@pytest.mark.parametrize(("dilation", "padding"), [(1, 0), (1, 1), (3, 3), (9, 9), (2, 4)])
+def test_one_long_signal_with_a_residual(dilation, padding, monkeypatch):
+    monkeypatch.setattr(float_layers, "_MOST_GATHERED", (-np.inf, 0))
+    monkeypatch.setattr(onednn, "has_level_blas", lambda: True)
+    weight, bias = torch.from_numpy(floats(6, 4, 3)), torch.from_numpy(floats(6))
+    window = {"stride": (1,), "padding": (padding,), "dilation": (dilation,), "groups": 1}
+    layer = float_layers.Convolution(weight=weight, bias=bias, **window)
+    for length in (5, 40):
+        x = torch.from_numpy(floats(1, 4, length))
+        x[0, 1, 0] = torch.nan
+        y = torch.conv1d(x, weight, bias, **window)
+        residual = torch.from_numpy(floats(*y.shape))
+        torch.testing.assert_close(layer(x, residual), y + residual, equal_nan=True)
+
+
+@pytest.mark.parametrize("axes", [1, 2])
+def test_plain_weights_go_while_a_size_recurs_and_come_back_for_another(axes, monkeypatch):
+    treat_as_large(monkeypatch)
+    model = converted("Conv", floats(1, 4, *[9] * axes), floats(6, 4, *[3] * axes), 6)
+    fast = bridge.optimize(model)
+    (layer,) = (s.function for s in fast.program.steps() if hasattr(s.function, "packed"))
+    for size in (9, 12):
+        x = torch.from_numpy(floats(1, 4, *[size] * axes))
+        for call in range(CALLS):
+            torch.testing.assert_close(fast(x), model(x))
+            assert layer.weight.is_meta == (call > 0)
+        torch.testing.assert_close(pickle.loads(pickle.dumps(fast))(x), model(x))
+
+
+def test_a_replayed_view_follows_an_input_that_starts_elsewhere():
+    graph = """g (float[2, 3] x) => (float[1, 3] y) <int64[1] a = {1}, int64[1] b = {2}> {
+        row = Slice(x, a, b)  column = Transpose(row)  back = Transpose(column)  y = Neg(back)
+    }"""
+    header = '<ir_version: 9, opset_import: ["" : 18]>'
+    fast = bridge.optimize(bridge.convert(onnx.parser.parse_model(header + graph)))
+    for x in torch.arange(24.0).view(4, 2, 3):
+        assert torch.equal(fast(x), -x[1:])

@@ -27,6 +27,8 @@ _MOST_PRODUCTS_OF_GATHERED = 4_000_000
 """Beyond this, oneDNN's packed weights save more than its call costs."""
 _MOST_TRANSPOSED = 1 << 23
 """A larger matrix gains little, and may share its memory with an embedding table."""
+_LEAST_RELEASED = 1 << 14
+"""Fewer weights are not worth unpacking again."""
 _GROWTH_WORTH_A_CHECK = 2
 """From here on, it is quicker to look for NaN in the input than to pass over the result."""
 
@@ -144,12 +146,10 @@ class Convolution(Layer):
             self.is_product and prod((*self.kernel, *self.stride)) == 1 and not any(self.padding)
         )
         self._suits_onednn = self.weight.ndim <= 4 and onednn.supports(self.weight, self.weight)
+        self._plain_matrix: Tensor | None = None
+        self._last_packed: Tensor | None = None
         if self._suits_onednn and self.is_product:
-            # With channels last it is a matrix for gathered windows, and oneDNN packs it quickly.
-            windows = self.weight.movedim(1, -1)
-            lay_out = for_plain_product if self.is_pointwise else Tensor.contiguous
-            self._matrix = lay_out(windows.flatten(1))
-            self.weight = self._matrix.view(windows.shape).movedim(-1, 1)
+            self._hold(self.weight)
         is_dense = prod((*self.stride, *self.dilation, self.groups)) == 1
         self.suits_winograd = is_dense and not self.is_transposed and winograd.suits(self.weight)
         # Compiled as a whole, networks of heavy 1-D convolutions run slower than they do eagerly.
@@ -167,18 +167,50 @@ class Convolution(Layer):
             self.output_padding and none + self.output_padding,
         )
 
+    def __getstate__(self) -> dict[str, Any]:
+        if self._last_packed is None:
+            return vars(self)
+        matrix = self._matrix()
+        plain = {"weight": self._as_weight(matrix), "_plain_matrix": matrix, "_last_packed": None}
+        return vars(self) | plain
+
+    def _hold(self, weight: Tensor) -> Tensor:
+        """With channels last it is a matrix for gathered windows, and oneDNN packs it quickly."""
+        lay_out = for_plain_product if self.is_pointwise else Tensor.contiguous
+        self._plain_matrix = matrix = lay_out(weight.movedim(1, -1).flatten(1))
+        self.weight = self._as_weight(matrix)
+        return matrix
+
+    def _as_weight(self, matrix: Tensor) -> Tensor:
+        return matrix.view(self.out_channels, *self.kernel, self.in_channels).movedim(-1, 1)
+
+    def _matrix(self) -> Tensor:
+        """While a size recurs only packed weights are kept, and a new size unpacks them."""
+        if (matrix := self._plain_matrix) is not None:
+            return matrix
+        assert self._last_packed is not None
+        with unrecorded():
+            return self._hold(self._last_packed.to_dense().reshape(self.weight.shape))
+
+    def _plain_weight(self) -> Tensor:
+        is_matrix = self._suits_onednn and self.is_product
+        return self._as_weight(self._matrix()) if is_matrix else self.weight
+
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if x.ndim != self.weight.ndim:
             raise ValueError(f"the input has rank {x.ndim}, and the weight {self.weight.ndim}")
         shape = self.output_shape(x)
         fits = self._suits_onednn and x.shape[1] == self.in_channels and min(shape) > 0
-        if not (fits and onednn.supports(x, self.weight)):
+        if not (fits and x.dtype == self.weight.dtype and onednn.supports(x, x)):
             return self.finish(self._plain(x), residual)
         if self._is_better_as_product(shape):
             return self._as_product(x, residual)
         if self._meets_a_fault(x, shape):
             return self.finish(self._plain(x), residual)
         is_alike = residual is None or (residual.shape, residual.dtype) == (shape, x.dtype)
+        is_one_signal = x.ndim == 3 and len(x) == 1 and self.is_product and self.stride == (1,)
+        if is_one_signal and is_alike and not (is_recording() or onednn.multiplies_faster(x, x)):
+            return self._by_taps(x, residual, shape[2])
         may_tile = self.suits_winograd and may_compile() and self.is_finite
         if may_tile and is_alike and winograd.pays(shape):
             return self._by_winograd(x, residual)
@@ -205,11 +237,12 @@ class Convolution(Layer):
         return x.shape[0], self.out_channels, *sizes
 
     def _image_weight(self) -> Tensor:
-        return self.weight if self.weight.ndim == 4 else self.weight.unsqueeze(2)
+        weight = self._plain_weight()
+        return weight if weight.ndim == 4 else weight.unsqueeze(2)
 
     def _by_winograd(self, x: Tensor, residual: Tensor | None) -> Tensor:
         images = [each.movedim(1, 3).contiguous() for each in (x, residual) if each is not None]
-        layer = (self.weight, self.bias, self.padding, self.activation, self._transformed)
+        layer = (self._plain_weight(), self.bias, self.padding, self.activation, self._transformed)
         with unrecorded():
             kernel = winograd.Winograd(images[0].shape, *layer)
         return as_one_step(partial(self._tiled_if_finite, kernel), *images).movedim(3, 1)
@@ -228,18 +261,34 @@ class Convolution(Layer):
         # oneDNN's convolutions work along rows, and take twice the time on a single column.
         if not self.is_product or self.is_pointwise or shape[-1] == 1:
             return self.is_product
-        gathered = prod(shape) // self.out_channels * self._matrix.shape[1]
+        gathered = prod(shape) // self.out_channels * prod(self.weight.shape[1:])
         if is_recording():
             is_light = gathered * self.out_channels < _MOST_PRODUCTS_OF_GATHERED
             return is_light and gathered < _MOST_GATHERED[True]
-        return gathered < _MOST_GATHERED[False] + self._matrix.numel()  # oneDNN would copy that.
+        return gathered < _MOST_GATHERED[False] + self.weight.numel()  # oneDNN would copy that.
 
     def _as_product(self, x: Tensor, residual: Tensor | None) -> Tensor:
         rows = x.movedim(1, -1) if self.is_pointwise else self._windows(x.movedim(1, -1))
         if residual is None:
-            return self.multiply(rows, self._matrix, None).movedim(-1, 1)
-        y = self.multiply(rows, self._matrix, None, activate=False)
+            return self.multiply(rows, self._matrix(), None).movedim(-1, 1)
+        y = self.multiply(rows, self._matrix(), None, activate=False)
         return self.finish(y.movedim(-1, 1), residual)
+
+    def _by_taps(self, x: Tensor, residual: Tensor | None, length: int) -> Tensor:
+        """One signal, as a product for each tap of the kernel, which copies nothing."""
+        rows = x[0].t()
+        y = rows.new_empty(length, self.out_channels)
+        bias = y.new_zeros(()) if self.bias is None else self.bias
+        if residual is None:
+            y.copy_(bias)
+        else:
+            torch.add(residual[0].t(), bias, out=y)
+        for index, tap in enumerate(self._matrix().t().split(self.in_channels)):
+            shift = index * self.dilation[0] - self.padding[0]
+            start, end = max(0, -shift), min(length, len(rows) - shift)
+            if start < end:
+                y[start:end].addmm_(rows[start + shift : end + shift], tap)
+        return self.finish(y.t()[None], None)
 
     def _windows(self, x: Tensor) -> Tensor:
         """Takes channels last, and puts each window's elements in their place."""
@@ -255,7 +304,7 @@ class Convolution(Layer):
     def _plain(self, x: Tensor) -> Tensor:
         window = (self.stride, self.padding, self.dilation, self.is_transposed)
         extra = self.output_padding or (0,) * len(self.kernel)
-        weight = channels_first(self.weight) if self._suits_onednn else self.weight
+        weight = channels_first(self._plain_weight()) if self._suits_onednn else self.weight
         return torch.convolution(channels_first(x), weight, self.bias, *window, extra, self.groups)
 
     def _fast(self, x: Tensor, activate: bool) -> Tensor:
@@ -270,6 +319,10 @@ class Convolution(Layer):
         if not is_recording():
             return self._image_weight(), self.bias, self.geometry
         packed = self.packed.for_convolution(self._image_weight, self.geometry, image.shape)
+        if self.is_product and self.weight.numel() >= _LEAST_RELEASED and self.is_finite:
+            self._last_packed = packed
+            with unrecorded():
+                self._plain_matrix, self.weight = None, self.weight.to("meta")
         return packed, self.bias, self.geometry
 
 

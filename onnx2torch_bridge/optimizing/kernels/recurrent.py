@@ -37,7 +37,26 @@ class PackedLSTM(Kernel):
             states = [zeros if given is None else given for given in (h, c)]
             if all((each.shape, each.dtype) == (zeros.shape, x.dtype) for each in states):
                 return as_one_step(self._run, x, *states)
+        if h is not None and c is not None and self._is_one_step(x, h, c):
+            return self._step(x[0], h[0], c[0])
         return self.plain.forward(x, *self.weights, None, h, c)
+
+    def _is_one_step(self, x: Tensor, h: Tensor, c: Tensor) -> bool:
+        w, r, _ = self.weights
+        if not (x.ndim == 3 and len(x) == len(w) == 1 and x.dtype == h.dtype == c.dtype == w.dtype):
+            return False
+        return h.shape == c.shape == (1, x.shape[1], r.shape[2])
+
+    def _step(self, x: Tensor, h: Tensor, c: Tensor) -> Any:
+        """A stream brings one step at a time, whose cost lies in the number of calls."""
+        w, r, b = self.weights
+        size = r.shape[2]
+        bias = w.new_zeros(()) if b is None else b.view(2, -1).sum(0)
+        gates = torch.addmm(torch.addmm(bias, x, w[0].t()), h, r[0].t())
+        admit, output, forget = gates[:, : 3 * size].sigmoid().chunk(3, 1)
+        c = (forget * c).addcmul(admit, gates[:, 3 * size :].tanh())
+        h = output * c.tanh()
+        return first(self.plain.outputs, h[None, None], h[None], c[None])
 
     def _run(self, *inputs: Tensor) -> Any:
         x, h, c = (each.to(self.dtype).contiguous() for each in inputs)
