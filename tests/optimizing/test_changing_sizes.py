@@ -12,7 +12,7 @@ import onnx2torch_bridge as bridge
 from onnx2torch_bridge.optimizing.backends import onednn
 from onnx2torch_bridge.optimizing.kernels import float_layers
 from tests.helpers import floats, make_model
-from tests.optimizing.support import CALLS, step_names
+from tests.optimizing.support import CALLS, assert_optimizes, step_names
 from tests.random_graphs.test_random_graphs import treat_as_large
 
 pytestmark = pytest.mark.skipif(not onednn.has_kernels(torch.float32), reason="needs oneDNN")
@@ -125,3 +125,15 @@ def test_a_replayed_view_follows_an_input_that_starts_elsewhere():
     fast = bridge.optimize(bridge.convert(onnx.parser.parse_model(header + graph)))
     for x in torch.arange(24.0).view(4, 2, 3):
         assert torch.equal(fast(x), -x[1:])
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_an_lstm_on_a_stream_of_unknown_rank(has_bias):
+    feeds = {"x": floats(1, 2, 3), "h": floats(1, 2, 4), "c": floats(1, 2, 4)}
+    weights = {"w": floats(1, 16, 3), "r": floats(1, 16, 4)}
+    weights |= {"b": floats(1, 32)} if has_bias else {}
+    inputs, outputs = ["x", "w", "r", "b" * has_bias, "", "h", "c"], ["y", "new_h", "new_c"]
+    node = make_node("LSTM", inputs, outputs, hidden_size=4)
+    model = make_model([node], feeds, outputs, weights)
+    model.graph.input[0].type.tensor_type.ClearField("shape")
+    assert "PackedLSTM" in step_names(assert_optimizes(model, feeds))
