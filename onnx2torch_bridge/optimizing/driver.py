@@ -54,11 +54,12 @@ REWRITES: tuple[Callable[[Region], None], ...] = (
     # All that follow take a weight to be a tensor in `args`, and equal values to be one node.
     constants.fold_constants,
     duplicates.merge_duplicates,
+    # It leaves float convolutions, for the next to recognise.
+    dynamic_int8.fuse_dynamic_products,
     # These make the kernels that the rest fuse, and depend on nothing but folding.
     packed_layers.recognise_layers,
     block_products.recognise_block_products,
     activations.recognise_activations,
-    dynamic_int8.fuse_dynamic_products,
     decoding.shorten_decoding,
     # Once it is known which convolutions stay on torch's own kernel.
     layouts.restore_layouts,

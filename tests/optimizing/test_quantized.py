@@ -9,10 +9,10 @@ from onnx import TensorProto
 from onnx.helper import make_node
 
 import onnx2torch_bridge as bridge
-from onnx2torch_bridge.optimizing.backends import onednn, quantized_operators
+from onnx2torch_bridge.optimizing.backends import fbgemm, onednn, quantized_operators
 from onnx2torch_bridge.optimizing.kernels.int8_layers import Int8Layer
 from onnx2torch_bridge.optimizing.kernels.quantized_values import Grid, Quantize
-from onnx2torch_bridge.optimizing.rewrites import int8_weights, static_int8
+from onnx2torch_bridge.optimizing.rewrites import dynamic_int8, static_int8
 from tests.helpers import floats, ints, make_model, run_bridge, run_onnxruntime
 from tests.optimizing.support import CALLS, run, step_names
 
@@ -31,7 +31,7 @@ WEIGHTS = {
 
 @pytest.fixture(autouse=True)
 def int8_rewrites_on_any_processor(monkeypatch):
-    for rewrite in (int8_weights, static_int8):
+    for rewrite in (dynamic_int8, static_int8):
         monkeypatch.setattr(rewrite, "has_exact_int8", lambda: True)
 
 
@@ -449,3 +449,55 @@ def test_a_shift_that_rounds_stays_out_of_a_dynamic_product():
 def test_every_nan_is_quantised_alike():
     nans = torch.tensor([0x7FC00000, -1], dtype=torch.int32).view(torch.float32)
     assert Quantize(Grid(0.1, 0))(nans).tolist() == [0, 0]
+
+
+@pytest.fixture
+def without_vnni(monkeypatch):
+    monkeypatch.setattr(dynamic_int8, "has_exact_int8", lambda: False)
+
+
+@pytest.mark.skipif(not fbgemm.has_int8_product(), reason="FBGEMM is for x86")
+@pytest.mark.usefixtures("without_vnni")
+@pytest.mark.parametrize("extreme", [64, -64, 65, -128])
+@pytest.mark.parametrize("shape", [(37,), (0, 37), (1, 37), (2, 70, 37)])
+def test_dynamic_product_never_saturates(extreme, shape):
+    nodes = [MEASURE, *dynamic_product("w"), make_node("Add", ["b", "w_y"], ["sum"])]
+    nodes.append(make_node("Gelu", ["sum"], ["y"]))
+    constants = weights("w", (37, 19), axis=1) | {"b": floats(19)}
+    constants["w"] = constants["w"].clip(-64, 64)
+    constants["w"][:, 0], constants["w_s"][0] = extreme, 1e-4 * np.sign(extreme)
+    feeds = {"x": floats(*shape).clip(max=0.5)}
+    names = optimized(make_model(nodes, feeds, ["y"], constants), feeds, oracle=run_bridge)
+    is_small = abs(extreme) == 64
+    assert names == (["SmallDynamicLinear"] if is_small else ["RoundDynamically", "Linear"])
+
+
+@pytest.mark.usefixtures("without_vnni")
+@pytest.mark.parametrize("kind", WEIGHTS)
+@pytest.mark.parametrize("first", [1.0, np.nan])
+def test_dynamic_products_without_vnni(kind, first):
+    nodes = [MEASURE, *dynamic_product("q"), *dynamic_product("k")]
+    constants = weights("q", (16, 8), kind, 1) | weights("k", (16, 3), kind, 1)
+    feeds = {"x": floats(4, 16)}
+    feeds["x"][0, 0] = first
+    names = optimized(make_model(nodes, feeds, ["q_y", "k_y"], constants), feeds, oracle=run_bridge)
+    assert sum(name.endswith("Linear") for name in names) == 1
+
+
+@pytest.mark.parametrize("window", WINDOWS)
+@pytest.mark.parametrize(
+    ("kind", "first"), [("uint8 with a zero point", 1.0), ("int8 with zero points", np.nan)]
+)
+def test_dynamic_convolution(window, kind, first):
+    shape, kernel, attributes = WINDOWS[window]
+    constants = weights("w", kernel, kind)
+    if constants["w_s"].ndim:
+        constants["w_s"] = constants["w_s"].reshape(-1, *[1] * (len(kernel) - 2))
+    convolution = make_node("ConvInteger", ["x_q", "w", "x_z", "w_z"], ["w_i"], **attributes)
+    nodes = [MEASURE, convolution, *dynamic_product("w")[1:], make_node("Relu", ["w_y"], ["y"])]
+    feeds = {"x": floats(*shape)}
+    model = make_model(nodes, feeds, ["y"], constants)
+    is_rewritten = "RoundDynamically" in optimized(model, feeds, oracle=run_bridge)
+    assert is_rewritten == (window != "windows of padding")
+    feeds["x"].flat[:1] = first
+    optimized(model, feeds, oracle=run_bridge)

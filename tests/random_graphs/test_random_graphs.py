@@ -9,7 +9,7 @@ from onnx.helper import make_node
 
 from onnx2torch_bridge.optimizing.backends import onednn, quantized_operators
 from onnx2torch_bridge.optimizing.kernels import attention, float_layers, in_parts
-from onnx2torch_bridge.optimizing.rewrites import int8_weights, static_int8
+from onnx2torch_bridge.optimizing.rewrites import dynamic_int8, static_int8
 from tests.helpers import floats, make_model
 from tests.random_graphs.cases import random_case
 from tests.random_graphs.judging import disagreement, shaken
@@ -32,7 +32,7 @@ def treat_as_large(monkeypatch):
     monkeypatch.setattr(in_parts, "_PART_BYTES", 64)
     monkeypatch.setattr(attention, "_FEWEST_MASKED_SCORES", 0)
     if onednn.is_x86():  # The motifs' weights have 7 bits, which is exact without VNNI too.
-        for module in (int8_weights, static_int8, quantized_operators):
+        for module in (dynamic_int8, static_int8, quantized_operators):
             monkeypatch.setattr(module, "has_exact_int8", lambda: True)
 
 

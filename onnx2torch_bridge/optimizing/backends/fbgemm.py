@@ -1,5 +1,6 @@
-"""FBGEMM's product of float32 rows with float16 weights, which it widens and sums in float32."""
+"""FBGEMM's products of float32 rows with narrow weights. A recording cannot see their calls."""
 
+import warnings
 from typing import Any, cast
 
 import torch
@@ -7,11 +8,21 @@ from torch import Tensor
 
 from . import onednn, private
 
+LARGEST_SMALL_INT8 = 64
+"""Without VNNI, pairs of products are added in 16 bits, which hold 2 * 255 * 64."""
+
+
+def _is_chosen() -> bool:
+    """Packing goes by the engine that torch is set to."""
+    return onednn.is_x86() and torch.backends.quantized.engine in ("x86", "fbgemm")
+
 
 def has_half_product() -> bool:
-    """Packing goes by the engine that torch is set to."""
-    is_chosen = torch.backends.quantized.engine in ("x86", "fbgemm")
-    return is_chosen and onednn.is_x86() and private.half() is not None
+    return _is_chosen() and private.half() is not None
+
+
+def has_int8_product() -> bool:
+    return _is_chosen() and private.small_int8() is not None
 
 
 def pack_half(weight: Tensor) -> Any:
@@ -20,6 +31,22 @@ def pack_half(weight: Tensor) -> Any:
 
 
 def half_linear(packed: Any, x: Tensor) -> Tensor:
-    """`x` has two axes or more. A recording cannot see this call."""
+    """Widens the weights, and sums in float32. `x` has two axes or more."""
     operators = private.half()
     return cast(Tensor, operators.call(operators.linear, x, packed))
+
+
+def pack_int8(weight: Tensor, scales: Tensor, bias: Tensor) -> Any:
+    """Each has a row for each output."""
+    operators, zeros = private.small_int8(), torch.zeros_like(scales, dtype=torch.int64)
+    with warnings.catch_warnings():
+        # Once torch drops these tensors, has_int8_product is false, and float32 takes over.
+        warnings.filterwarnings("ignore", ".*quantized tensor creation.*deprecated")
+        quantized = operators.quantized_tensor(weight, scales.double(), zeros, 0)
+        return operators.pack_linear(quantized, bias)
+
+
+def int8_linear(packed: Any, x: Tensor, scale: float, zero: int) -> Tensor:
+    """Quantises `x` to uint8 as it goes. It has two axes or more, and no NaN."""
+    operators = private.small_int8()
+    return cast(Tensor, operators.call(operators.linear, x, scale, zero, packed))

@@ -67,6 +67,16 @@ def half() -> Any:
 
 
 @cache
+def small_int8() -> Any:
+    return _all_or_none(
+        quantized_tensor="torch:_make_per_channel_quantized_tensor",
+        pack_linear="torch:ops.quantized.linear_prepack",
+        linear="torch:ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32.default._handle",
+        call="torch:_C._dispatch_call_boxed",
+    )
+
+
+@cache
 def compiler() -> Any:
     found = _all_or_none(
         python_dispatcher="torch._dispatch.python:enable_python_dispatcher",

@@ -1,6 +1,6 @@
 """torch's operators for 8- and 4-bit numbers. Callers ask `supports` first.
 
-They take plain tensors. torch's quantized tensor types, which are deprecated, are not used.
+They take plain tensors, and not torch's quantized tensor types, which are deprecated.
 """
 
 from collections.abc import Sequence

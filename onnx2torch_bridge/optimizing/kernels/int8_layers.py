@@ -1,7 +1,7 @@
 """Linear layers and convolutions whose weights and inputs are 8-bit."""
 
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import torch
@@ -11,18 +11,16 @@ from ...ops.nn.kernel_faults import has_empty_windows, misreads_one_column
 from ...ops.nn.windows import Window, along, pad_constant
 from ...ops.quantized import integer_products
 from ...ops.quantized.quantization import quantize_dynamically
+from ..backends import fbgemm
 from ..backends import quantized_operators as operators
 from ..backends.onednn import NO_POST_OP, Geometry, PostOp
+from ..replay.cache import BoundedCache
 from ..replay.recording import as_one_step
 from .base import Kernel, Product, joined
+from .dynamic_rounding import measured_grid, rounded_steps
 from .float_layers import channels_last_of
 from .pointwise import Activation, may_overwrite
-from .quantized_values import ROUNDER, Grid, lowest_bytes
-
-
-@cache
-def _shift(zero: int) -> Tensor:
-    return torch.tensor(ROUNDER + zero, dtype=torch.float32, device="cpu")
+from .quantized_values import Grid, lowest_bytes
 
 
 @dataclass(eq=False, kw_only=True)
@@ -87,22 +85,35 @@ class DynamicLinear(Int8Layer, Product):
         return replace(self, **joined(siblings, "weight", "scales", "bias")), widths
 
     def _by_host_numbers(self, x: Tensor, in_place: bool) -> Tensor:
-        """Python works out the scale and the zero point in the time of one call to torch."""
-        low, high = min(x.amin().item(), 0.0), max(x.amax().item(), 0.0)
-        scale = (high - low) / 255
-        if not 1e-30 < scale < 1e30:
+        if (measured := measured_grid(x)) is None:
             return self._plain(x)
-        zero = round(-low / scale)
-        # The zero point is added before rounding, which changes only how ties break.
-        steps = torch.add(_shift(zero), x, alpha=1 / scale, out=x if in_place else None)
-        if abs(zero + low / scale) > 0.499:
-            steps.clamp_(ROUNDER, ROUNDER + 255)
-        return self._linear(lowest_bytes(steps), (scale, zero), None)
+        return self._linear(lowest_bytes(rounded_steps(x, *measured, in_place)), measured[0], None)
 
     def _plain(self, x: Tensor) -> Tensor:
         quantized, scale, zero = quantize_dynamically(x)
         sums = integer_products.matmul(self._taken(quantized), zero, self.weight.t(), None)
         return self._activated(torch.addcmul(self.bias, sums, scale * self.scales)).to(x.dtype)
+
+
+@dataclass(eq=False, kw_only=True)
+class SmallDynamicLinear(DynamicLinear):
+    """For processors without VNNI, and weights that are too small to saturate its sums there."""
+
+    _for_fbgemm: BoundedCache[Any] = field(init=False, default_factory=lambda: BoundedCache(1))
+
+    def _suits_linear(self, x: Tensor) -> bool:
+        fits = x.ndim > 1 and x.shape[-1] == self.weight.shape[1] and x.numel() > 0
+        return fits and type(x) is Tensor and x.is_cpu and fbgemm.has_int8_product()
+
+    def _by_host_numbers(self, x: Tensor, in_place: bool) -> Tensor:
+        if (measured := measured_grid(x)) is None:
+            return self._plain(x)
+        packed = self._for_fbgemm.fetch((), self._pack)
+        y = fbgemm.int8_linear(packed, x, *measured[0])
+        return self.activation.apply(y, in_place=True) if self.activation else y
+
+    def _pack(self) -> Any:
+        return fbgemm.pack_int8(self.weight, self.scales, self.bias)
 
 
 @dataclass(eq=False, kw_only=True)

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from ...ops.nn.windows import along
-from ..backends.quantized_operators import has_exact_int8
 from ..graph import is_constant
 
 BYTES = (torch.uint8, torch.int8)
@@ -27,7 +26,7 @@ def int8_fields(weight: Any, scale: Any, zero: Any, axis: int) -> dict[str, Any]
     weight = weight.movedim(axis, 0)
     scales = per_output(scale, len(weight), torch.float32)
     zeros = per_output(weight.new_zeros(()) if zero is None else zero, len(weight), weight.dtype)
-    if scales is None or zeros is None or weight[0].numel() > _MOST_TERMS or not has_exact_int8():
+    if scales is None or zeros is None or weight[0].numel() > _MOST_TERMS:
         return None
     is_doubled = False
     if weight.dtype == torch.uint8 or zeros.any():

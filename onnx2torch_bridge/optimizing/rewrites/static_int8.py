@@ -32,6 +32,7 @@ def gather_before_dequantizing(region: Region) -> None:
         has_one_scale = scale.shape in ((), (1,)) and all(z is None or z.numel() == 1 for z in zero)
         if has_one_scale and not values.is_floating_point():
             become(node, table.target, insert(node, node.target, values, indices), scale, *zero)
+            _dequantize(node, *node.args)  # The plain operator works in place, which bars replay.
 
 
 def recognise_static_layers(region: Region) -> None:

@@ -1,0 +1,55 @@
+"""DynamicQuantizeLinear's rounding, in few passes over the input."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from ...ops.quantized.quantization import quantize_dynamically
+from ..replay.recording import as_one_step
+from .base import Kernel
+from .quantized_values import ROUNDER, Grid
+
+
+def measured_grid(x: Tensor) -> tuple[Grid, bool] | None:
+    """Also whether the peak may round past the last value. None for NaN and for extreme ranges.
+
+    Python works out the scale and the zero point in the time of one call to torch.
+    """
+    low, high = min(x.amin().item(), 0.0), max(x.amax().item(), 0.0)
+    scale = (high - low) / 255
+    if not 1e-30 < scale < 1e30:
+        return None
+    zero = round(-low / scale)
+    return Grid(scale, zero), abs(zero + low / scale) > 0.499
+
+
+def rounded_steps(x: Tensor, grid: Grid, must_clamp: bool, in_place: bool = False) -> Tensor:
+    """ROUNDER plus the quantised values. Adding the zero point first changes only ties."""
+    steps = torch.add(_shift(grid.zero), x, alpha=1 / grid.scale, out=x if in_place else None)
+    return steps.clamp_(ROUNDER, ROUNDER + 255) if must_clamp else steps
+
+
+@cache
+def _shift(zero: int) -> Tensor:
+    return torch.tensor(ROUNDER + zero, dtype=torch.float32, device="cpu")
+
+
+@dataclass(frozen=True)
+class RoundDynamically(Kernel):
+    """The float32 numbers that the quantised values stand for."""
+
+    fresh = True
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return as_one_step(_rounded, x)
+
+
+def _rounded(x: Tensor) -> Tensor:
+    if x.dtype == torch.float32 and x.numel() and (measured := measured_grid(x)):
+        grid = measured[0]
+        return rounded_steps(x, *measured).sub_(_shift(grid.zero)).mul_(grid.scale)
+    quantized, scale, zero = quantize_dynamically(x)
+    # A recording relies on the layout being the same either way.
+    return torch.empty_like(x, dtype=torch.float32).copy_((quantized.float() - zero) * scale)
