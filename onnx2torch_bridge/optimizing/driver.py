@@ -30,6 +30,7 @@ from .rewrites import (
     duplicates,
     dynamic_int8,
     epilogues,
+    forests,
     half_weights,
     in_place,
     layouts,
@@ -61,6 +62,7 @@ REWRITES: tuple[Callable[[Region], None], ...] = (
     block_products.recognise_block_products,
     activations.recognise_activations,
     decoding.shorten_decoding,
+    forests.mask_leaves,
     # Once it is known which convolutions stay on torch's own kernel.
     layouts.restore_layouts,
     # An int8 layer takes in its activation before it takes in the rounding after that.

@@ -21,7 +21,7 @@ MODES = (
 NEQ, MEMBER, LEAF = 5, 6, 7
 
 # Comparing x with a threshold t has four outcomes, numbered (x <= t) + 2 * (x >= t).
-_MISSING, _BELOW, _ABOVE, _EQUAL = range(4)
+MISSING, BELOW, ABOVE, EQUAL = range(4)
 _TAKES_TRUE_BRANCH = np.array(
     [
         [mode == NEQ, mode in (0, 1, NEQ), mode in (2, 3, NEQ), mode in (0, 2, 4, MEMBER)]
@@ -86,12 +86,12 @@ class Forest(Tabled):
         # A NaN threshold is unordered with every value, and must not make them all look missing.
         is_nan = np.isnan(thresholds)
         is_true[is_nan], thresholds[is_nan] = is_true[is_nan, :1], 0
-        is_true[:, _MISSING] |= nodes.missing_is_true != 0
+        is_true[:, MISSING] |= nodes.missing_is_true != 0
         children = np.where(is_true, nodes.if_true[:, None], nodes.if_false[:, None])
         children[is_leaf] = np.flatnonzero(is_leaf)[:, None]
         # Most ensembles only ask whether x <= t.
-        if not self.has_sets and np.array_equal(children[:, :_ABOVE], children[:, _ABOVE:]):
-            children = children[:, :_ABOVE]
+        if not self.has_sets and np.array_equal(children[:, :ABOVE], children[:, ABOVE:]):
+            children = children[:, :ABOVE]
         self.outcomes: int = children.shape[1]
         self.keep(
             roots=torch.from_numpy(nodes.roots),
@@ -147,10 +147,10 @@ class Forest(Tabled):
         step = max(1, _LARGEST_STEP // (trees * self.votes_at_once))
         thresholds, weights = (self.table(name).to(x.dtype) for name in ("thresholds", "weights"))
         pieces = x.split(step) if is_known(x.shape[0] > step) else (x,)
-        total = torch.cat([self._count(self._descend(p, thresholds), weights) for p in pieces])
+        total = torch.cat([self._count(self.find_leaves(p, thresholds), weights) for p in pieces])
         return total / trees if self.aggregate == "AVERAGE" else total
 
-    def _descend(self, x: Tensor, thresholds: Tensor) -> Tensor:
+    def find_leaves(self, x: Tensor, thresholds: Tensor) -> Tensor:
         features, children = self.table("features"), self.table("children")
         at = self.table("roots").repeat(x.shape[0], 1)
         for _ in range(self.depth):
@@ -159,7 +159,7 @@ class Forest(Tabled):
             if self.outcomes > 2:
                 outcome = outcome.byte().add(value >= threshold, alpha=2)
             if self.has_sets:
-                outcome = outcome.masked_fill(self._is_member(at, value), _EQUAL)
+                outcome = outcome.masked_fill(self._is_member(at, value), EQUAL)
             at = pick(children, outcome.add(at, alpha=self.outcomes))
         return at
 
