@@ -44,7 +44,7 @@ def test_classifier_in_pieces(dtype, count, monkeypatch):
 
 
 def chain(length, shared):
-    """Node i asks whether the feature is i. If so, the way ends at a leaf, or at a shared branch."""
+    """Node i asks whether the feature is i. If so, a leaf or a shared branch follows."""
     branch, leaves = length, list(range(length + 1, 2 * length + 4))
     if_true = [branch if shared else leaf for leaf in leaves[:length]]
     count, unused = leaves[-1] + 1, [0] * len(leaves)

@@ -25,9 +25,9 @@ def measured_grid(x: Tensor) -> tuple[Grid, bool] | None:
     return Grid(scale, zero), abs(zero + low / scale) > 0.499
 
 
-def rounded_steps(x: Tensor, grid: Grid, must_clamp: bool, in_place: bool = False) -> Tensor:
+def rounded_steps(x: Tensor, grid: Grid, must_clamp: bool, out: Tensor | None) -> Tensor:
     """ROUNDER plus the quantised values. Adding the zero point first changes only ties."""
-    steps = torch.add(_shift(grid.zero), x, alpha=1 / grid.scale, out=x if in_place else None)
+    steps = torch.add(_shift(grid.zero), x, alpha=1 / grid.scale, out=out)
     return steps.clamp_(ROUNDER, ROUNDER + 255) if must_clamp else steps
 
 
@@ -47,9 +47,9 @@ class RoundDynamically(Kernel):
 
 
 def _rounded(x: Tensor) -> Tensor:
+    y = torch.empty_like(x, dtype=torch.float32)  # A recording relies on one layout either way.
     if x.dtype == torch.float32 and x.numel() and (measured := measured_grid(x)):
         grid = measured[0]
-        return rounded_steps(x, *measured).sub_(_shift(grid.zero)).mul_(grid.scale)
+        return rounded_steps(x, *measured, y).sub_(_shift(grid.zero)).mul_(grid.scale)
     quantized, scale, zero = quantize_dynamically(x)
-    # A recording relies on the layout being the same either way.
-    return torch.empty_like(x, dtype=torch.float32).copy_((quantized.float() - zero) * scale)
+    return y.copy_((quantized.float() - zero) * scale)

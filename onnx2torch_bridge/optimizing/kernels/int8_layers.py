@@ -87,7 +87,8 @@ class DynamicLinear(Int8Layer, Product):
     def _by_host_numbers(self, x: Tensor, in_place: bool) -> Tensor:
         if (measured := measured_grid(x)) is None:
             return self._plain(x)
-        return self._linear(lowest_bytes(rounded_steps(x, *measured, in_place)), measured[0], None)
+        steps = rounded_steps(x, *measured, x if in_place else None)
+        return self._linear(lowest_bytes(steps), measured[0], None)
 
     def _plain(self, x: Tensor) -> Tensor:
         quantized, scale, zero = quantize_dynamically(x)
