@@ -54,6 +54,11 @@ NORM = "BatchNormalization a c c c positive"
 HARDSWISH = "s = Add a 3; g = Clip s 0 6; p = Mul a g; y = Div p 6"
 
 
+def test_a_hard_sigmoid_of_any_slope_folds_into_its_convolution(monkeypatch):
+    monkeypatch.setitem(ATTRIBUTES, "HardSigmoid", {"alpha": 0.2, "beta": 0.4})
+    assert steps_of("a = Conv x k3; b = Add a channels; y = HardSigmoid b") == "Convolution"
+
+
 @pytest.mark.parametrize(
     "text",
     [

@@ -1,6 +1,7 @@
 """The private torch names that optimize uses. Without one, it takes a slower way."""
 
 import warnings
+from contextlib import nullcontext
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
@@ -91,6 +92,12 @@ def compiler() -> Any:
     if found is None:
         warnings.warn("compile=True does nothing with this version of torch.", stacklevel=2)
     return found
+
+
+@cache
+def below_autograd() -> Any:
+    """A context in which calls skip the tracking of views and writes, yet give ordinary tensors."""
+    return find("torch:_C._AutoDispatchBelowADInplaceOrView") or nullcontext
 
 
 def without_wrapper(function: Any) -> Any:

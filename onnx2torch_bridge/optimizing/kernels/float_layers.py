@@ -23,10 +23,12 @@ _LEAST_PRODUCTS = (8_000_000, 400_000)
 """With fewer, torch's plain product is done before oneDNN's faster one has made up that time."""
 _MOST_GATHERED = (400_000, 30_000)
 """Copying so many elements into the rows of a matrix takes about that time."""
-_MOST_PRODUCTS_OF_GATHERED = 4_000_000
-"""Beyond this, oneDNN's packed weights save more than its call costs."""
+_LEAST_CONVOLVED = 4_000_000
+"""From so many products on, a convolution on packed weights saves more than its call costs."""
 _MOST_TRANSPOSED = 1 << 23
 """A larger matrix gains little, and may share its memory with an embedding table."""
+_LEAST_WORTH_PACKING = 1 << 16
+"""MKL packs a matrix on every call, which is slow once that no longer stays in the cache."""
 _LEAST_RELEASED = 1 << 14
 """Fewer weights are not worth unpacking again."""
 _GROWTH_WORTH_A_CHECK = 2
@@ -203,7 +205,7 @@ class Convolution(Layer):
         fits = self._suits_onednn and x.shape[1] == self.in_channels and min(shape) > 0
         if not (fits and x.dtype == self.weight.dtype and onednn.supports(x, x)):
             return self.finish(self._plain(x), residual)
-        if self._is_better_as_product(shape):
+        if self._is_better_as_product(x, shape, residual is not None):
             return self._as_product(x, residual)
         if self._meets_a_fault(x, shape):
             return self.finish(self._plain(x), residual)
@@ -257,13 +259,19 @@ class Convolution(Layer):
         is_one_column = 1 in (x.shape[-1], shape[-1]) and misreads_one_column(self.stride)
         return is_one_column or has_empty_windows(self.kernel, self.dilation, self.padding)
 
-    def _is_better_as_product(self, shape: tuple[int, ...]) -> bool:
+    def _is_better_as_product(self, x: Tensor, shape: tuple[int, ...], adds: bool) -> bool:
         # oneDNN's convolutions work along rows, and take twice the time on a single column.
-        if not self.is_product or self.is_pointwise or shape[-1] == 1:
+        if not self.is_product or shape[-1] == 1:
             return self.is_product
+        if self.is_pointwise:
+            if not is_recording() or x.numel() * self.out_channels < _LEAST_CONVOLVED:
+                return True
+            if onednn.multiplies_faster(x, x):
+                return not adds  # A convolution takes the residual in.
+            return self.weight.numel() < _LEAST_WORTH_PACKING
         gathered = prod(shape) // self.out_channels * prod(self.weight.shape[1:])
         if is_recording():
-            is_light = gathered * self.out_channels < _MOST_PRODUCTS_OF_GATHERED
+            is_light = gathered * self.out_channels < _LEAST_CONVOLVED
             return is_light and gathered < _MOST_GATHERED[True]
         return gathered < _MOST_GATHERED[False] + self.weight.numel()  # oneDNN would copy that.
 

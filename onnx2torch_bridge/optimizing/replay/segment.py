@@ -33,6 +33,7 @@ class Segment:
         self._calls: BoundedCache[int] = BoundedCache(16 * SHAPES)
         self._last_key: Hashable = None
         self._general = listing.function()
+        self._untracked = private.below_autograd()
 
     def __reduce__(self) -> Any:
         return type(self), (self.listing, self.options)
@@ -45,7 +46,8 @@ class Segment:
         if shortcut is None:
             return self._without_shortcut(key, args)
         try:
-            return shortcut(*args)
+            with self._untracked():
+                return shortcut(*args)
         except RUN_FAILURES:
             self._general(*args)  # It fails too, and knows which ONNX node it was in.
             raise
@@ -56,7 +58,8 @@ class Segment:
         is_repeated, self._last_key = key == self._last_key, key
         has_earned_it = has_room and (is_repeated or calls >= _CALLS_TO_EARN_A_PLACE)
         if not has_earned_it and calls < _CALLS_TO_TAKE_A_PLACE:
-            return self._general(*args)
+            with self._untracked():
+                return self._general(*args)
         self._calls.put(key, 0)
         compiling = self._compiling()
         results, listing = record(self._general, args, compiling)

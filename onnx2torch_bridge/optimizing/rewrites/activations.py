@@ -3,13 +3,14 @@
 from math import isclose
 from typing import Any
 
+import torch
 from torch import fx
 
 from ...ops.math.elementwise import Add, Clip, Div, Mul
 from ...ops.nn import activations as ops
-from ..graph import Region, become, calls, nodes_calling
+from ..graph import Region, become, calls, insert, nodes_calling
 from ..kernels.pointwise import Activation
-from ..value_types import is_scalar_for
+from ..value_types import is_scalar_for, type_of
 
 _PLAIN = {
     ops.Relu: Activation("relu"),
@@ -29,6 +30,19 @@ def recognise_activations(region: Region) -> None:
     for node in nodes_calling(region, Mul, Div):
         if found := _sixth(node) or _gated(node):
             become(node, Activation(found[0]), found[1])
+    for node in nodes_calling(region, ops.HardSigmoid):
+        _decompose_hard_sigmoid(node)
+
+
+def _decompose_hard_sigmoid(node: Any) -> None:
+    """As a scale and a shift, which may fold into the layer before it, and a clamp."""
+    (x,) = node.args
+    if type_of(x).dtype == torch.float32:
+        slope, offset = torch.tensor(
+            [node.target.alpha, node.target.beta], dtype=torch.float32, device="cpu"
+        )
+        line = insert(node, Add(), insert(node, Mul(), x, slope), offset)
+        become(node, Activation("hardtanh", (0.0, 1.0)), line)
 
 
 def _activation_of(node: Any) -> Activation | None:
