@@ -11,35 +11,43 @@ from torch import Tensor, fx
 from .backends.private import forget_former_targets
 
 _LENT = "is_lent_by_model"
-_after_copy: ContextVar[Callable[[], None] | None] = ContextVar("after_copy", default=None)
-
-
-def own_copy(weight: Tensor) -> Tensor:
-    if (after_copy := _after_copy.get()) is None:
-        return weight.detach().clone()
-    # Weights that stay in their file may be transposed views of it.
-    copy = weight.detach().clone(memory_format=torch.contiguous_format)
-    after_copy()
-    return copy
+_LEAST_GIVEN_BACK = 1 << 16
+"""Bytes. Fewer are not worth the call."""
+_give_back: ContextVar[Callable[[], None] | None] = ContextVar("give_back", default=None)
 
 
 @contextmanager
-def copying_from_files(after_copy: Callable[[], None]) -> Iterator[None]:
-    """For a model whose weights are mapped. `after_copy` can let go of the pages that were read."""
-    token = _after_copy.set(after_copy)
+def sparing_memory(give_back: Callable[[], None]) -> Iterator[None]:
+    """For a model whose weights are mapped. `give_back` is called as they are copied and packed."""
+    token = _give_back.set(give_back)
     try:
         yield
     finally:
-        _after_copy.reset(token)
+        _give_back.reset(token)
+
+
+def own_copy(weight: Tensor) -> Tensor:
+    if _give_back.get() is None:
+        return weight.detach().clone()
+    # Weights that stay in their file may be transposed views of it.
+    copy = weight.detach().clone(memory_format=torch.contiguous_format)
+    if copy.nbytes >= _LEAST_GIVEN_BACK:
+        _tidy()
+    return copy
 
 
 def repack(region: fx.Graph, nodes: Iterable[Any], pack: Callable[[Any], Any]) -> None:
     """Gives each node `pack` of its kernel, if any, and frees the plain weights before the next."""
-    forget_former_targets(region)
     for node in nodes:
         if packed := pack(node.target):
             node.target = packed
             forget_former_targets(region)
+            _tidy()
+
+
+def _tidy() -> None:
+    if give_back := _give_back.get():
+        give_back()
 
 
 def lend(weight: Tensor) -> Tensor:

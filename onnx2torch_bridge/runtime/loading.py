@@ -14,7 +14,7 @@ from ..conversion import convert, converting
 from ..errors import InvalidModelError, UnsupportedError
 from ..optimizing.module import OptimizedModule
 from ..optimizing.optimization import optimize
-from ..optimizing.weights import copying_from_files
+from ..optimizing.weights import sparing_memory
 from ..reading.formats import parse
 from ..reading.protos import restore_maps
 from ..reading.sources import Source, local_path, read_model
@@ -31,7 +31,7 @@ from .errors import (
     unsupported,
 )
 from .lookups import Lookup, lookups_by_input
-from .mapped_files import page_dropper
+from .memory import memory_returner
 from .model import LoadedModel
 from .options import SessionOptions
 
@@ -63,7 +63,7 @@ def _build(
         module = convert(_edited(source, options, fed), device=device, base_dir=folder, mmap=True)
         lookups = {} if device.type == "cpu" else lookups_by_input(module)
         gc.collect(0)
-        with copying_from_files(page_dropper(module)):
+        with sparing_memory(memory_returner(module)):
             optimized = optimize(module)
         del module
         gc.collect(1)

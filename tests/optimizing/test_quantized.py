@@ -417,6 +417,19 @@ def test_table_with_one_scale_stays_quantised(kind):
     assert names == (["Gather"] if kind == "per channel" else ["Gather", "Dequantize"])
 
 
+def test_rows_that_depend_only_on_sizes_do_not_bar_replay():
+    nodes = [
+        make_node("Shape", ["x"], ["sizes"]),
+        make_node("Gather", ["w", "sizes"], ["rows"]),
+        make_node("DequantizeLinear", ["rows", "w_s", "w_z"], ["floats"]),
+        make_node("Add", ["x", "floats"], ["y"]),
+    ]
+    feeds, constants = {"x": floats(2, 5)}, weights("w", (9, 5), "uint8 with a zero point")
+    assert "Dequantize" in optimized(
+        make_model(nodes, feeds, ["y"], constants, dynamic=True), feeds
+    )
+
+
 @pytest.mark.parametrize("dtype", BYTES)
 @pytest.mark.parametrize("zero", [0, 101, 128])
 def test_nan_is_quantised_as_in_the_model(dtype, zero):

@@ -17,7 +17,9 @@ def measured_grid(x: Tensor) -> tuple[Grid, bool] | None:
 
     Python works out the scale and the zero point in the time of one call to torch.
     """
-    low, high = min(x.amin().item(), 0.0), max(x.amax().item(), 0.0)
+    # aminmax copies what is not contiguous, such as an image with its channels last.
+    least, most = torch.aminmax(x if x.is_contiguous() or x.ndim < 3 else x.movedim(1, -1))
+    low, high = min(least.item(), 0.0), max(most.item(), 0.0)
     scale = (high - low) / 255
     if not 1e-30 < scale < 1e30:
         return None

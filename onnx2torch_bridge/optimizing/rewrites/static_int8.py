@@ -32,7 +32,10 @@ def gather_before_dequantizing(region: Region) -> None:
         has_one_scale = scale.shape in ((), (1,)) and all(z is None or z.numel() == 1 for z in zero)
         if has_one_scale and not values.is_floating_point():
             become(node, table.target, insert(node, node.target, values, indices), scale, *zero)
-            _dequantize(node, *node.args)  # The plain operator works in place, which bars replay.
+    # The plain operator works in place. A recording cannot, on rows that it knows ahead.
+    for node in nodes_calling(region, q.DequantizeLinear):
+        if calls(node.args[0], Gather):
+            _dequantize(node, *node.args)
 
 
 def recognise_static_layers(region: Region) -> None:

@@ -1,4 +1,4 @@
-"""Keeps a model's mapped files from counting as memory in use while their weights are copied."""
+"""Gives memory back to Linux while a session copies its weights from their files."""
 
 import ctypes
 import mmap
@@ -10,22 +10,26 @@ from pathlib import Path
 from torch import nn
 
 
-def page_dropper(module: nn.Module) -> Callable[[], None]:
-    """A function that drops the module's mapped pages, which are read again if they are needed.
+def memory_returner(module: nn.Module) -> Callable[[], None]:
+    """A function that drops the module's mapped pages, and the pages of the heap that are free.
 
-    The module must be alive when it is called, and nothing may have written to its weights.
+    Mapped pages are read again if they are needed. So the module must be alive when it is called,
+    and nothing may have written to its weights.
     """
     starts = [each.data_ptr() for each in (*module.parameters(), *module.buffers()) if each.is_cpu]
     maps = [each for each in _private_file_maps() if any(start in each for start in starts)]
     if not maps:
         return lambda: None
-    advise = ctypes.CDLL(None).madvise
+    libc = ctypes.CDLL(None)
 
-    def drop_pages() -> None:
+    def give_back() -> None:
         for each in maps:
-            advise(ctypes.c_void_p(each.start), ctypes.c_size_t(len(each)), mmap.MADV_DONTNEED)
+            span = (ctypes.c_void_p(each.start), ctypes.c_size_t(len(each)))
+            libc.madvise(*span, mmap.MADV_DONTNEED)
+        if hasattr(libc, "malloc_trim"):  # Only glibc has it.
+            libc.malloc_trim(ctypes.c_size_t(0))
 
-    return drop_pages
+    return give_back
 
 
 def _private_file_maps() -> list[range]:
