@@ -260,10 +260,15 @@ def _migrated(
     used = {number for number, _ in sources.values()}
     old_keys = {number: key for key, number in reversed(keys) if key in given}
     taken = {key for key, number in keys if number in used}
-    moved = {}
-    for key, (number, moves) in sources.items():
-        if (old := old_keys.get(number)) is None:
+    # safetensors' save_model keeps one key of a tied weight, and load_model wants just one.
+    thinned = {number for key, number in keys if key not in given}
+    moved, placed = {}, set()
+    for key in sorted(sources, key=lambda key: (key not in given, key)):
+        number, moves = sources[key]
+        if (old := old_keys.get(number)) is None or (number, str(moves)) in placed:
             continue
+        if number in thinned:
+            placed.add((number, str(moves)))
         moved[key] = _moved(given[old], moves)
         counter = old.removesuffix("running_mean") + _COUNTER
         if key.endswith(".running_mean") and counter in given:

@@ -42,6 +42,7 @@ class Exported(BridgeBackend):
             model = onnx.ModelProto.FromString(self.model.SerializeToString())
             for name in stored:
                 model.graph.initializer.append(onnx.numpy_helper.from_array(feeds.pop(name), name))
+                model.graph.input.remove(next(v for v in model.graph.input if v.name == name))
             module = bridge.convert(model)
         prepared = BridgeRep(module, torch.device("cpu"))
         prepared.module = lambda *args: torch.export.export(module, args).module()(*args)

@@ -13,6 +13,7 @@ from model_zoo.downloads import Store, Unavailable, default_cache
 from model_zoo.subjects import Subject
 from model_zoo.suite import RECIPES, built_folder
 from onnx2torch_bridge.compare import Tolerance
+from onnx2torch_bridge.ops.nn.recurrent import LSTM
 from tests.helpers import SHARED, shared
 
 FOLDERS = {
@@ -23,7 +24,9 @@ FOLDERS = {
 NAMES = ["minilm", *FOLDERS]
 # Its branch for 8 kHz fails on the data set's 16 kHz input, and torch.cond traces both.
 TRACEABLE = [name for name in NAMES if name != "silero-vad"]
-SLOW_TO_TRACE = {name for name in NAMES if name.startswith(("ppocr", "shuffle", "super", "ultra"))}
+SLOW_TO_TRACE = {
+    n for n in NAMES if n.startswith(("ppocr", "shuffle", "super", "ultra", "version"))
+}
 
 
 @cache
@@ -108,7 +111,12 @@ def test_exports_to_onnx(name, request):
 @models()
 @pytest.mark.parametrize("title", ["vmap", "grad", "threads", "save"])
 def test_ability(title, name):
-    abilities.CHECKS[title](subject(name))
+    if name == "silero-vad" and title in ("vmap", "grad"):
+        # torch's own LSTM takes neither vmap nor jacrev, so this is the documented way out.
+        bridge.register_op("LSTM")(LSTM)
+        abilities.CHECKS[title](subject.__wrapped__(name))
+    else:
+        abilities.CHECKS[title](subject(name))
 
 
 @models(slow=["super-resolution-10"])

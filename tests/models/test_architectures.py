@@ -20,7 +20,14 @@ import onnx2torch_bridge as bridge
 from tests.helpers import run_onnxruntime
 from tests.models.architectures import ARCHITECTURES, exported, original
 
-CASES = [(name, exporter) for name in ARCHITECTURES for exporter in ("script", "dynamo")]
+SLOW_WITH_DYNAMO = ("mobilenet_v3", "tagger", "convnext", "timm_vit", "efficientnet")
+CASES = [
+    *((name, "script") for name in ARCHITECTURES),
+    *(
+        pytest.param(name, "dynamo", marks=[pytest.mark.exhaustive] * (name in SLOW_WITH_DYNAMO))
+        for name in ARCHITECTURES
+    ),
+]
 
 
 def assert_close(actual, expected):

@@ -1,6 +1,7 @@
 """What export writes passes onnx's full check, and runs the same in onnxruntime."""
 
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -174,7 +175,8 @@ def test_an_invalid_model_replaces_nothing(tmp_path, monkeypatch):
 
 def test_a_traced_model_is_checked_in_full(monkeypatch):
     text = "g (float[2] x) => (float[3] y) { y = Relu(x) }"
-    monkeypatch.setattr(tracing, "_trace", lambda *_, **__: tracing.ir.from_proto(parsed(text, 20)))
+    program = SimpleNamespace(model=tracing.ir.from_proto(parsed(text, 20)))
+    monkeypatch.setattr(tracing, "trace", lambda *_, **__: program)
     with pytest.raises(ExportError, match="not be valid"):
         bridge.export(torch.nn.ReLU(), args=torch.zeros(2))
 

@@ -26,7 +26,7 @@ def wrapper_of(module, op_type):
         ("MaxPool", IMAGE, {"kernel_shape": [2, 2]}, "strides", [2, 2]),
         ("AveragePool", IMAGE, {"kernel_shape": [2, 2]}, "pads", (1, 0, 0, 1)),
         ("LpPool", IMAGE, {"kernel_shape": [2, 2]}, "kernel_shape", (3, 1)),
-        ("HardSigmoid", IMAGE, {"alpha": 1 / 6}, "alpha", 0.4),
+        ("HardSigmoid", IMAGE, {"alpha": 0.3}, "alpha", 0.4),
         ("Einsum", IMAGE, {"equation": "abcd->abdc"}, "equation", "abcd->bacd"),
         ("LabelEncoder", np.arange(4), TABLE, "keys_int64s", (3, 0)),
     ],
@@ -46,8 +46,8 @@ def test_a_changed_attribute_takes_effect(op_type, x, attributes, name, value, t
 
 
 def test_an_invalid_value_changes_nothing():
-    module = bridge.convert(node_model("MaxPool", [IMAGE], {"kernel_shape": [2, 2]})[0])
-    pool, before = wrapper_of(module, "MaxPool"), module(torch.from_numpy(IMAGE))
+    module = bridge.convert(node_model("LpPool", [IMAGE], {"kernel_shape": [2, 2]})[0])
+    pool, before = wrapper_of(module, "LpPool"), module(torch.from_numpy(IMAGE))
     with pytest.raises(ValueError, match="strides"):
         pool.strides = (0, 1)
     assert pool.strides is None

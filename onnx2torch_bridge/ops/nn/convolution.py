@@ -148,6 +148,8 @@ class ConvCrop(_Transposed):
     output may be larger than the layer's result, to fill the difference.
     """
 
+    fresh = True
+
     def forward(self, full: Tensor, bias: Tensor | None = None) -> Tensor:
         assert self.declared_transpose is not None
         return self.declared_transpose.crop(full, bias)

@@ -147,7 +147,7 @@ def test_fused_conv(attributes, constant):
 
 def test_fused_conv_with_constant_weights_holds_a_stock_layer():
     conv, activation = in_order(fused_conv({"activation": "Relu"})[0])
-    assert (type(conv), type(activation).__name__) == (nn.Conv2d, "Relu")
+    assert (type(conv), type(activation)) == (nn.Conv2d, nn.ReLU)
 
 
 @pytest.mark.parametrize("attributes", [{"activation": "Gelu"}, {"activation": "LeakyRelu"}])
