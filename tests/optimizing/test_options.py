@@ -136,7 +136,7 @@ def test_a_failure_to_compile_is_explained(monkeypatch):
 def test_without_the_compilers_private_names_it_runs_uncompiled(compilations, monkeypatch):
     monkeypatch.setattr(private, "find", lambda path: None)
     monkeypatch.setattr(private, "compiler", private.compiler.__wrapped__)
-    for kernels in ("onednn", "int8", "blocks"):  # Keeps their caches from seeing the loss.
+    for kernels in ("onednn", "int8", "blocks", "half", "small_int8"):  # Spares their caches.
         monkeypatch.setattr(private, kernels, lambda: None)
     monkeypatch.setattr(onednn, "has_kernels", lambda dtype: False)
     with pytest.warns(UserWarning, match="compile=True does nothing"):
