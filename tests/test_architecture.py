@@ -11,7 +11,7 @@ PACKAGE = Path(__file__).parents[1] / "onnx2torch_bridge"
 ORDER = [
     *("errors", "atomic", "compare", "ops", "reading", "ir_tools", "opsets", "passes", "module"),
     *("lowering", "conversion", "inspection", "optimizing", "onnx_export", "codegen"),
-    *("runtime", "validation", "exporting", "recovery", "backend", "cli", "__main__"),
+    *("runtime", "validation", "exporting", "recovery", "backend", "cli", "__main__", "tuning"),
 ]
 FILES = sorted(set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"})
 

@@ -103,6 +103,11 @@ def test_refuses_a_newer_format(monkeypatch):
         pickle.loads(content)
 
 
+def test_the_first_release_s_optimized_copy_says_to_optimize_again():
+    with pytest.raises(bridge.BridgeError, match="optimize again"):
+        torch.load(SAVED / "optimized-0.1.0.pt", weights_only=False)
+
+
 def test_keeps_a_cast_and_follows_map_location():
     module = through_file(used().double())
     assert {y.dtype for y in module(X.double(), torch.tensor(True))} == {torch.float64}

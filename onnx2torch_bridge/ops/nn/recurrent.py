@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..base import Op, check_choice, first, op
 from ..control_flow import capturing
+from ..torch_internals import is_transforming
 from .recurrent_activations import Activation, read_activations
 
 State = tuple[Tensor, ...]
@@ -148,7 +149,7 @@ class Recurrent(Op):
                 eager: Any = torch.compiler.disable(self._sweep)
                 return eager(cell, x, state, lengths, fuses)  # type: ignore[no-any-return]
             is_open = torch.compiler.is_dynamo_compiling() or capturing.is_symbolic(steps)
-        if fuses and not is_open and not torch._C._are_functorch_transforms_active():
+        if fuses and not is_open and not is_transforming():
             # cuDNN takes only contiguous states.
             y, *last = self.kernel(cell, x, tuple(part.contiguous()[None] for part in state))
             if lengths is None:
