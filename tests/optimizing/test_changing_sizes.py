@@ -67,10 +67,12 @@ def test_rows_that_are_added_for_onednn_leave_no_trace(monkeypatch):
     treat_as_large(monkeypatch)
     model = converted("Gemm", floats(2, 8), floats(8, 24), 24)
     fast = bridge.optimize(model)
-    for rows in (1, 3, 4, 37, 130):
-        x = torch.from_numpy(floats(rows, 8))
-        x[-1, 0] = torch.nan
-        torch.testing.assert_close(fast(x), model(x), equal_nan=True)
+    assert fast.program.steps()[0].function.weight.is_meta
+    for module in (fast, pickle.loads(pickle.dumps(fast))):
+        for rows in (0, 1, 3, 4, 37, 130, 130, 130):
+            x = torch.from_numpy(floats(rows, 8))
+            x[-1:, 0] = torch.nan
+            torch.testing.assert_close(module(x), model(x), equal_nan=True)
 
 
 @pytest.mark.parametrize(("size", "is_rewritten"), [(4, True), (3, False)])

@@ -29,6 +29,7 @@ def treat_as_large(monkeypatch):
     monkeypatch.setattr(float_layers, "_MOST_GATHERED", (-np.inf, 0))
     monkeypatch.setattr(float_layers, "_LEAST_RELEASED", 0)
     monkeypatch.setattr(float_layers, "_LEAST_CONVOLVED", 0)
+    monkeypatch.setattr(float_layers, "_LEAST_HEAVY", 0)
     monkeypatch.setattr(onednn, "has_level_blas", lambda: False)
     monkeypatch.setattr(in_parts, "_PART_BYTES", 64)
     monkeypatch.setattr(attention, "_FEWEST_MASKED_SCORES", 0)

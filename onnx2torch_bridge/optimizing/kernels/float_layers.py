@@ -29,6 +29,8 @@ _MOST_TRANSPOSED = 1 << 23
 """A larger matrix gains little, and may share its memory with an embedding table."""
 _LEAST_WORTH_PACKING = 1 << 16
 """MKL packs a matrix on every call, which is slow once that no longer stays in the cache."""
+_LEAST_HEAVY = 1 << 17
+"""A matrix with so many weights is worth a call to oneDNN even for one row."""
 _LEAST_RELEASED = 1 << 14
 """Fewer weights are not worth unpacking again."""
 _GROWTH_WORTH_A_CHECK = 2
@@ -99,18 +101,51 @@ class Layer(Kernel):
         if not (is_large and fits and onednn.multiplies_faster(x, weight)):
             y = F.linear(x.contiguous(), weight, self.bias)
             return self.finish(y, residual) if activate else y
-        layer = partial(onednn.linear, self.packed.for_linear(weight), self.bias)
-        if not is_recording():
-            layer = partial(_on_rounded_rows, layer)
+        layer = self.on_onednn(self.packed.for_linear(weight))
         if not activate:
             return layer(onednn.NO_POST_OP, x.contiguous())
         return self.fused(layer, x.contiguous(), residual, weight.shape[0] / weight.shape[1])
 
+    def on_onednn(self, packed: Tensor) -> Callable[[onednn.PostOp, Tensor], Tensor]:
+        layer = partial(onednn.linear, packed, self.bias)
+        return layer if is_recording() else partial(_on_rounded_rows, layer)
+
 
 @dataclass(eq=False, kw_only=True)
 class Linear(Layer, Product):
+    _only_packed: Tensor | None = field(init=False, default=None)
+
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self.multiply(x, self.weight, residual)
+        if self._only_packed is None:
+            return self.multiply(x, self.weight, residual)
+        outputs, inputs = self.weight.shape
+        fits = x.ndim > 1 and x.shape[-1] == inputs and x.dtype == self.weight.dtype
+        if not (fits and onednn.supports(x, x)):
+            with unrecorded():
+                weight = self._only_packed.to_dense()
+            return self.finish(F.linear(x, weight, self.bias), residual)
+        layer = self.on_onednn(self._only_packed)
+        return self.fused(layer, x.contiguous(), residual, outputs / inputs)
+
+    def __getstate__(self) -> tuple[dict[str, Any], bool]:
+        if self._only_packed is None:
+            return vars(self), False
+        return vars(self) | {"weight": self._only_packed.to_dense(), "_only_packed": None}, True
+
+    def __setstate__(self, state: tuple[dict[str, Any], bool]) -> None:
+        vars(self).update(state[0])
+        if state[1]:
+            self.lay_out()
+
+    def lay_out(self) -> None:
+        """Keeps the weights in one form. MKL's threads each read all of a heavy matrix."""
+        weight = self.weight
+        is_heavy = weight.numel() >= _LEAST_HEAVY and onednn.supports(weight, weight)
+        is_quicker = torch.get_num_threads() > 1 or onednn.multiplies_faster(weight, weight)
+        if is_heavy and is_quicker and (self.activation is None or self.is_finite):
+            self._only_packed, self.weight = self.packed.for_linear(weight), weight.to("meta")
+        else:
+            self.weight = _for_plain_product(weight)
 
     def sibling_key(self) -> Any:
         return self.weight.dtype, self.weight.shape[1], self.activation
@@ -178,7 +213,7 @@ class Convolution(Layer):
 
     def _hold(self, weight: Tensor) -> Tensor:
         """With channels last it is a matrix for gathered windows, and oneDNN packs it quickly."""
-        lay_out = for_plain_product if self.is_pointwise else Tensor.contiguous
+        lay_out = _for_plain_product if self.is_pointwise else Tensor.contiguous
         self._plain_matrix = matrix = lay_out(weight.movedim(1, -1).flatten(1))
         self.weight = self._as_weight(matrix)
         return matrix
@@ -334,7 +369,7 @@ class Convolution(Layer):
         return packed, self.bias, self.geometry
 
 
-def for_plain_product(matrix: Tensor) -> Tensor:
+def _for_plain_product(matrix: Tensor) -> Tensor:
     """With the outputs side by side in memory, which MKL reads up to a fifth faster."""
     is_plain = matrix.is_cpu and matrix.dtype == torch.float32 and onednn.has_level_blas()
     return matrix.t().contiguous().t() if is_plain and matrix.numel() < _MOST_TRANSPOSED else matrix
@@ -346,7 +381,9 @@ def _on_rounded_rows(
     """Adds rows up to one of eight counts an octave, since oneDNN generates code for each."""
     rows = x.flatten(0, -2)
     extra = -len(rows) % (1 << max(len(rows).bit_length() - 4, 2))
-    y = layer(post_op, F.pad(rows, (0, 0, 0, extra)) if extra else rows)
+    if not extra or len(rows) < 4:
+        return layer(post_op, x)
+    y = layer(post_op, F.pad(rows, (0, 0, 0, extra)))
     return y[: len(rows)].view(*x.shape[:-1], -1)
 
 

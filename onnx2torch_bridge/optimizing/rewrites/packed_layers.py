@@ -12,7 +12,7 @@ from ...ops.nn.convolution import Conv
 from ...ops.nn.recurrent import LSTM
 from ..graph import Region, become, calls, nodes_calling, padded
 from ..kernels.attention import StagedAttention
-from ..kernels.float_layers import Convolution, Linear, for_plain_product
+from ..kernels.float_layers import Convolution, Linear
 from ..kernels.recurrent import PackedLSTM
 
 _FORWARD = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -32,11 +32,16 @@ def recognise_layers(region: Region) -> None:
 
 
 def lay_out_matrices(region: Region) -> None:
-    laid_out: dict[Tensor, Tensor] = {}
+    """A layer that is called in several places keeps one copy."""
+    laid_out: dict[Any, Linear] = {}
     for node in nodes_calling(region, Linear):
-        if (weight := node.target.weight) not in laid_out:
-            laid_out[weight] = for_plain_product(weight)
-        node.target = changed(node.target, weight=laid_out[weight])
+        layer = node.target
+        # All these weights were alive together, so no two have the same id.
+        key = (id(layer.weight), id(layer.bias), layer.activation)
+        if key not in laid_out:
+            laid_out[key] = changed(layer)
+            laid_out[key].lay_out()
+        node.target = laid_out[key]
 
 
 def _from_stock_layer(node: Any) -> Linear | Convolution | None:
