@@ -47,9 +47,10 @@ def is_named_as_literal(constant: Constant) -> bool:
 
 def is_count(constant: Constant) -> bool:
     """Whether it is 0, 1, 2 and so on."""
-    data = constant.tensor
-    return not data.is_meta and torch.equal(
-        data.flatten().double(), torch.arange(data.numel()).double()
+    flat = constant.tensor.flatten()
+    # A look at the start spares a large weight its copy in float64.
+    return not flat.is_meta and all(
+        torch.equal(part.double(), torch.arange(len(part)).double()) for part in (flat[:16], flat)
     )
 
 

@@ -1,5 +1,6 @@
 """optimize() with `dtype` and with `compile`."""
 
+import itertools
 import shutil
 
 import numpy as np
@@ -12,6 +13,7 @@ from onnx2torch_bridge.errors import NodeError, UnsupportedError
 from onnx2torch_bridge.optimizing.backends import inductor as compiling
 from onnx2torch_bridge.optimizing.backends import onednn, private
 from onnx2torch_bridge.optimizing.kernels import winograd
+from onnx2torch_bridge.optimizing.replay import segment
 from tests.helpers import assert_same, floats, ints, make_model, run_onnxruntime
 from tests.optimizing.support import CALLS, assert_optimizes, cosine, run
 
@@ -82,6 +84,27 @@ def test_small_layers_and_those_that_decide_a_shape_stay_float32():
         model = bridge.convert(make_model(nodes, {"x": floats(2, 4)}, outputs, weights))
         fast = bridge.optimize(model, dtype=torch.bfloat16)
         assert layer_types(fast) == [torch.float32, second, torch.bfloat16]
+
+
+@pytest.fixture(autouse=True)
+def compiled_code_wins(monkeypatch):
+    """It is timed first in each round."""
+    times = itertools.cycle((1, 2))
+    monkeypatch.setattr(segment, "_seconds", lambda *args: next(times))
+
+
+@needs_onednn
+@pytest.mark.parametrize("times", [(1, 2), (2, 1)])
+def test_compiled_code_is_kept_only_if_quicker(times, monkeypatch):
+    calls, clock = [], itertools.cycle(times)
+    monkeypatch.setattr(segment, "_seconds", lambda *args: next(clock))
+    monkeypatch.setattr(winograd, "_transforms", winograd.BoundedCache(8))
+    monkeypatch.setattr(winograd, "Compiled", lambda f: lambda *a: calls.append(f) or f(*a))
+    model, feeds = residual_block((1, 32, 30, 21))
+    fast = assert_optimizes(model, feeds, compile=True)
+    calls.clear()
+    run(fast, feeds)
+    assert bool(calls) == (times[0] < times[1])
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """A run of steps whose calls depend on shapes alone, with a shortcut for each shape that recurs."""
 
 import copy
+import time
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -19,6 +20,7 @@ SHAPES = 16
 """How many shapes a segment keeps a shortcut for."""
 COMPILED_SHAPES = 4
 """How many of those, the first to recur, it compiles if asked to."""
+_TIMED_ROUNDS = 5
 _CALLS_TO_EARN_A_PLACE = 8
 """Unless two of them come in a row."""
 _CALLS_TO_TAKE_A_PLACE = 64
@@ -68,13 +70,24 @@ class Segment:
             if compiling is Compiling.WHOLE:
                 compile_steps(listing)
             shortcut = _direct(listing)
-            if compiling is Compiling.WHOLE:
-                # This call pays for the compiling, and no later one.
-                shortcut(*copy.deepcopy(mapped(_detached, args)))
+            if compiling is not Compiling.NOTHING:
+                shortcut = self._if_quicker(shortcut, args)
             if cuda.suits(args):
                 shortcut = cuda.CudaGraph(shortcut, args)
         self.shortcuts.put(key, shortcut)
         return results
+
+    def _if_quicker(self, compiled: Callable[..., Any], args: Any) -> Callable[..., Any]:
+        """Else the recording that there would be without a compiler. A GPU is not timed."""
+        compiled(*_copied(args))  # This call pays for the compiling, and no later one.
+        is_on_cpu = all(arg.is_cpu for arg in args if isinstance(arg, Tensor))
+        listing = record(self._general, _copied(args))[1] if is_on_cpu else None
+        if listing is None:
+            return compiled
+        plain = _direct(listing)
+        rounds = [(_seconds(compiled, args), _seconds(plain, args)) for _ in range(_TIMED_ROUNDS)]
+        with_compiler, without = map(min, zip(*rounds, strict=True))
+        return compiled if with_compiler < without else plain
 
     def _compiling(self) -> Compiling:
         if not self.options.compile or len(self.shortcuts) >= COMPILED_SHAPES:
@@ -84,6 +97,16 @@ class Segment:
         steps = self.listing.steps
         is_blocked = any(getattr(step.function, "blocks_compilation", False) for step in steps)
         return Compiling.KERNELS if is_blocked else Compiling.WHOLE
+
+
+def _seconds(function: Callable[..., Any], args: Any) -> float:
+    given, start = _copied(args), time.perf_counter()
+    function(*given)
+    return time.perf_counter() - start
+
+
+def _copied(args: Any) -> Any:
+    return copy.deepcopy(mapped(_detached, args))
 
 
 def _detached(value: Any) -> Any:
