@@ -3,6 +3,7 @@
 torch keeps that layout from one operator to the next, so one step at the start is enough.
 """
 
+from math import prod
 from typing import Any
 
 import onnx_ir as ir
@@ -11,6 +12,7 @@ from ..ir_tools.cleanup import is_result
 from ..ir_tools.editing import (
     SCOPE,
     STOCK,
+    Constant,
     Rewrite,
     attribute,
     is_custom,
@@ -29,6 +31,8 @@ from .layers.recognition import is_float
 _FEWEST_CONVOLUTIONS = 4
 _IMAGE_NORMS = ("GroupNorm", "BatchNorm", "InstanceNorm")
 _NEAR = 4
+_WEIGHT_COST = 0.4
+"""What laying out one weight costs, over what channels last saves on one activation."""
 
 
 def put_channels_last(graph: ir.Graph) -> None:
@@ -43,10 +47,28 @@ def put_channels_last(graph: ir.Graph) -> None:
             if is_result(node) and (rank(x) or 0) > 2:  # Callers expect to be able to view() it.
                 set_input(node, 0, Rewrite(node).add("RowMajor", x, domain=BRIDGE))
         elif node in convolutions and x and not is_op(x.producer(), "RowMajor", domain=BRIDGE):
-            step = Rewrite(node).add_node("ChannelsLast", [x], {}, domain=BRIDGE)
+            least = {"fewest_pixels": _fewest_pixels(graph, x)}
+            step = Rewrite(node).add_node("ChannelsLast", [x], least, domain=BRIDGE)
             step.meta[SCOPE] = None  # It is no part of the first layer's block.
             set_input(node, 0, step.outputs[0])
             laid_out.update(node.outputs)
+
+
+def _fewest_pixels(graph: ir.Graph, images: ir.Value) -> int:
+    """Estimates from how many pixels in `images` the convolutions after it gain."""
+    shares = {images: 1.0}  # The pixels of each value, for one of `images`.
+    weights, activations = 0, 0.0
+    for node in graph:
+        if given := [shares[value] for value in node.inputs if value in shares]:
+            strides = attribute(node, "stride", attribute(node, "strides", 1))
+            share = max(given) / (strides**2 if isinstance(strides, int) else prod(strides))
+            shares |= dict.fromkeys(node.outputs, share)
+            if is_op(node, "Conv2d", domain=STOCK) and isinstance(node.inputs[1], Constant):
+                shape = node.inputs[1].tensor.shape
+                # Any other weight has the same order in both layouts.
+                weights += shape.numel() if shape[1] > 1 and shape[2:].numel() > 1 else 0
+                activations += shape[0] * share
+    return int(_WEIGHT_COST * weights / activations) if activations else 0
 
 
 def guard_normalizations(graph: ir.Graph) -> None:

@@ -34,6 +34,16 @@ def test_layers_see_channels_last_only_in_inference():
     ] * 4
 
 
+@pytest.mark.parametrize(("size", "is_row_major"), [(6, True), (40, False)])
+def test_few_pixels_for_many_weights_keep_their_layout(size, is_row_major):
+    x, seen = floats(1, 64, size, size), []
+    module = bridge.convert(network(x, [((64, 64, 3, 3), {"pads": [1] * 4})] * 4))
+    module.conv_2.register_forward_hook(lambda layer, args, y: seen.append(y.is_contiguous()))
+    with torch.no_grad():
+        module(torch.from_numpy(x))
+    assert seen == [is_row_major]
+
+
 def random_network(seed):
     rng = np.random.default_rng(seed)
     channels, sizes, geometries = int(rng.choice([1, 3])), rng.integers(1, 14, 2), []

@@ -52,9 +52,14 @@ class RowMajor(Rearranging):
 class ChannelsLast(Rearranging):
     """The same images, in the layout that is quickest for inference on the CPU."""
 
+    fewest_pixels: int = 0
+    """A smaller batch gains less than it costs to lay out the weights to match, on each call."""
+
     def forward(self, x: Tensor) -> Tensor:
         # Training gains nothing, and a compiler chooses layouts itself.
         if torch.is_grad_enabled() or torch.compiler.is_compiling() or not x.is_cpu or x.ndim != 4:
+            return x
+        if not torch.jit.is_tracing() and x.numel() < self.fewest_pixels * x.shape[1]:
             return x
         return row_major(x.movedim(1, 3)).movedim(3, 1)
 

@@ -2,7 +2,7 @@
 
 torch's integer matmul and convolution wrap in the input's type on the CPU, and do not exist on
 CUDA. float64 holds every such sum exactly, so it is the rule; two faster ways serve where they
-are exact too. A device without float64 adds up short float32 products.
+are exact too: torch's int8 kernel, and a sum of short float32 products.
 """
 
 from concurrent.futures import ThreadPoolExecutor
@@ -41,6 +41,12 @@ def _suits_int8_kernel(a: Tensor, b: Tensor) -> bool:
     return a.is_cpu and not (a.is_floating_point() or b.is_floating_point()) and _has_int8_kernel()
 
 
+def _suits_short_products(x: Tensor) -> bool:
+    """They are quicker than float64 on the CPU, but a tracer would fix their number."""
+    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    return not has_float64(x.device) or (x.is_cpu and not is_traced)
+
+
 def _goes_to_onnx() -> bool:
     """torch.onnx.export translates neither the int8 kernel nor a view as another type."""
     return torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()
@@ -64,7 +70,7 @@ def matmul(a: Tensor, a_zero: Tensor | None, b: Tensor, b_zero: Tensor | None) -
     if b.ndim == 2 and _suits_int8_kernel(a, b) and not _goes_to_onnx():
         return _int8_matmul(*_signed(a, a_zero), *_signed(b, b_zero))
     is_float8 = a.is_floating_point() or b.is_floating_point()
-    if not has_float64(a.device) and not is_float8:
+    if _suits_short_products(a) and not is_float8:
         return _matmul_in_parts(centred(a, a_zero), centred(b, b_zero))
     product = centred(a, a_zero, torch.float64) @ centred(b, b_zero, torch.float64)
     return product if is_float8 else product.long().int()
@@ -106,7 +112,8 @@ def convolve(
 ) -> Tensor:
     """As int32. The padding holds the input's zero point."""
     x_zero = x.new_zeros(()) if x_zero is None else x_zero.reshape(())
-    if (groups == 1 and _suits_int8_kernel(x, w)) or not has_float64(x.device):
+    has_quick_product = _suits_int8_kernel(x, w) or _suits_short_products(x)
+    if (groups == 1 and has_quick_product) or not has_float64(x.device):
         padded = window.pad(x ^ x_zero) ^ x_zero if window.even_padding != (0,) * window.rank else x
         return _convolve_as_matmul(padded, x_zero, w, w_zero, window, groups)
     # Elsewhere float32 may go through Winograd's transform or an FFT, or be cast lower.

@@ -49,10 +49,12 @@ def draw():
     return Draw()
 
 
-@pytest.fixture(params=["usual", "float64"])
+@pytest.fixture(params=["usual", "short products", "float64"])
 def each_kernel(request, monkeypatch):
-    if request.param == "float64":
+    if request.param != "usual":
         monkeypatch.setattr(integer_products, "_int8_kernel_is_exact", lambda: False)
+    if request.param == "float64":
+        monkeypatch.setattr(integer_products, "_suits_short_products", lambda x: False)
 
 
 def check(op_type, inputs, attributes=None, tolerance=EXACT, domain=MICROSOFT, **options):
