@@ -71,15 +71,17 @@ def matmul(a: Tensor, a_zero: Tensor | None, b: Tensor, b_zero: Tensor | None) -
         return _int8_matmul(*_signed(a, a_zero), *_signed(b, b_zero))
     is_float8 = a.is_floating_point() or b.is_floating_point()
     if _suits_short_products(a) and not is_float8:
-        return _matmul_in_parts(centred(a, a_zero), centred(b, b_zero))
+        return _matmul_in_parts(centred(a, a_zero), b, b_zero)
     product = centred(a, a_zero, torch.float64) @ centred(b, b_zero, torch.float64)
     return product if is_float8 else product.long().int()
 
 
-def _matmul_in_parts(a: Tensor, b: Tensor) -> Tensor:
+def _matmul_in_parts(a: Tensor, b: Tensor, b_zero: Tensor | None) -> Tensor:
+    """`b` becomes float a part at a time, which keeps the copies small enough to be reused."""
     parts = zip(a.split(_EXACT_TERMS, -1), b.split(_EXACT_TERMS, max(b.ndim - 2, 0)), strict=True)
     with torch.autocast(a.device.type, enabled=False):
-        total: Tensor = reduce(torch.add, ((left @ right).int() for left, right in parts))
+        products = ((left @ centred(right, b_zero)).int() for left, right in parts)
+        total: Tensor = reduce(torch.add, products)
     return total
 
 
