@@ -59,7 +59,8 @@ class ChannelsLast(Rearranging):
         # Training gains nothing, and a compiler chooses layouts itself.
         if torch.is_grad_enabled() or torch.compiler.is_compiling() or not x.is_cpu or x.ndim != 4:
             return x
-        if not torch.jit.is_tracing() and x.numel() < self.fewest_pixels * x.shape[1]:
+        is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+        if not is_traced and x.numel() < self.fewest_pixels * x.shape[1]:
             return x
         return row_major(x.movedim(1, 3)).movedim(3, 1)
 

@@ -43,7 +43,8 @@ def _suits_int8_kernel(a: Tensor, b: Tensor) -> bool:
 
 def _suits_short_products(x: Tensor) -> bool:
     """They are quicker than float64 on the CPU, but a tracer would fix their number."""
-    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    is_traced: bool = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    is_traced |= torch.compiler.is_compiling()
     return not has_float64(x.device) or (x.is_cpu and not is_traced)
 
 
