@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..nn.kernel_faults import attention_drops_nan
+from ..tracing import is_jit_tracing
 
 _ALIGNMENT = 8
 """CUDA's fused kernels take only widths that are multiples of this."""
@@ -158,8 +159,7 @@ def attend(
 def _may_need_gradients(*inputs: Tensor) -> bool:
     # torch.jit.trace wants the same graph with gradients and without.
     is_recorded = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
-    is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-    return (is_recorded or is_traced) and not torch.onnx.is_in_onnx_export()
+    return (is_recorded or is_jit_tracing()) and not torch.onnx.is_in_onnx_export()
 
 
 def _kernel_dtype(q: Tensor) -> torch.dtype:
@@ -187,7 +187,7 @@ def _kernel(
 ) -> Tensor:
     if not torch.onnx.is_in_onnx_export():
         # A trace must not depend on the length, and a causal one must not build a large mask.
-        is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+        is_traced = torch.compiler.is_compiling() or is_jit_tracing()
         may_drop_nan = not causal if is_traced else attention_drops_nan(k.shape[2])
         if mask is None and q.is_cpu and may_drop_nan:
             mask, causal = within_window(q, k, 0) if causal else q.new_zeros(1, 1), False

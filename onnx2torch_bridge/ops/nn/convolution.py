@@ -6,6 +6,7 @@ from torch.nn import functional as F
 
 from ..base import BRIDGE, MICROSOFT, Op, Rearranging, check_choice, op
 from ..math.elementwise import Clip
+from ..tracing import is_jit_tracing
 from .activations import HardSigmoid, HardSwish, LeakyRelu, Relu, Sigmoid, Tanh
 from .kernel_faults import needs_row_major
 from .windows import Sliding, TransposedWindow, Window, check_positive, pad_constant
@@ -59,8 +60,7 @@ class ChannelsLast(Rearranging):
         # Training gains nothing, and a compiler chooses layouts itself.
         if torch.is_grad_enabled() or torch.compiler.is_compiling() or not x.is_cpu or x.ndim != 4:
             return x
-        is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-        if not is_traced and x.numel() < self.fewest_pixels * x.shape[1]:
+        if not is_jit_tracing() and x.numel() < self.fewest_pixels * x.shape[1]:
             return x
         return row_major(x.movedim(1, 3)).movedim(3, 1)
 

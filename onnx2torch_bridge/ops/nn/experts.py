@@ -11,6 +11,7 @@ from ..base import MICROSOFT, Op, check_choice, op
 from ..control_flow.capturing import needs_one_graph
 from ..precision import widened
 from ..torch_internals import is_transforming
+from ..tracing import is_jit_tracing
 from .activations import swish
 from .windows import check_positive
 
@@ -109,9 +110,7 @@ class Mixture(Op):
 
 def _must_hold_for_any_routing() -> bool:
     """Then every expert sees every token, since no value may be read."""
-    if needs_one_graph() or is_transforming():
-        return True
-    return bool(torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
+    return needs_one_graph() or is_transforming() or is_jit_tracing()
 
 
 def _mixer_share(logits: Tensor, best: Tensor) -> Tensor:

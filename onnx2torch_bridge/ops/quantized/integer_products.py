@@ -17,6 +17,7 @@ from ..nn.kernel_faults import needs_row_major, sums_bytes_exactly
 from ..nn.windows import Window
 from ..precision import has_float64
 from ..torch_internals import constant_while_compiling, has_int8_matmul, int8_matmul
+from ..tracing import is_jit_tracing
 from .quantization import centred, spread
 
 _EXACT_TERMS = 2**24 // 255**2
@@ -43,8 +44,7 @@ def _suits_int8_kernel(a: Tensor, b: Tensor) -> bool:
 
 def _suits_short_products(x: Tensor) -> bool:
     """They are quicker than float64 on the CPU, but a tracer would fix their number."""
-    is_traced: bool = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-    is_traced |= torch.compiler.is_compiling()
+    is_traced = torch.compiler.is_compiling() or is_jit_tracing()
     return not has_float64(x.device) or (x.is_cpu and not is_traced)
 
 
