@@ -10,6 +10,7 @@ from torch import fx, nn
 from ..ops.tracing import is_jit_tracing
 from . import saving
 from .hooks import has_forward_hooks
+from .recurrent_tracing import with_traceable_recurrence
 from .steps import Step, graph_of, steps_of
 from .tracers import call_traced
 
@@ -92,7 +93,8 @@ class Block(nn.Module):
         return None if index is None else self.steps[index]
 
     def _take(self, steps: Sequence[Step]) -> None:
-        vars(self).update(steps=tuple(steps), _run=_code_of(steps).function)
+        run = with_traceable_recurrence(_code_of(steps).function, steps)
+        vars(self).update(steps=tuple(steps), _run=run)
 
     def __reduce__(self) -> Any:
         own = next(cls for cls in type(self).__mro__ if _OURS in vars(cls))

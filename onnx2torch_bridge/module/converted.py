@@ -25,6 +25,7 @@ from .casting import careful, target_dtype
 from .input_checks import widened_input
 from .origin import INPUT, ORIGIN, ModelInfo, Origin
 from .output_shapes import trace_shapes
+from .recurrent_tracing import graph_for_export, with_traceable_recurrence
 from .steps import graph_of, steps_of
 from .tracers import call_traced
 
@@ -45,6 +46,7 @@ class Subgraph(fx.GraphModule):
         code = super().recompile()
         # fx's own __call__ prints generated source to stderr when a node fails.
         type(self).__call__ = nn.Module.__call__  # type: ignore[method-assign]
+        type(self).forward = with_traceable_recurrence(type(self).forward, self.graph.nodes)
         return code
 
     def _state(self) -> dict[str, Any]:
@@ -94,6 +96,14 @@ class ConvertedModule(Subgraph, Indexed):
     """The element type of all floats, once `half()` or the like has been called."""
     _mixes_precision = False
     """Whether the file is a 16-bit one, whose float32 parts stay so under `half()`."""
+
+    @property
+    def graph(self) -> fx.Graph:
+        return graph_for_export(super().graph, self)
+
+    @graph.setter
+    def graph(self, graph: fx.Graph) -> None:
+        fx.GraphModule.graph.fset(self, graph)  # type: ignore[attr-defined]
 
     @property
     def signature(self) -> Signature:
@@ -203,7 +213,7 @@ def _running_node(error: Exception) -> Origin | None:
     for frame, line in traceback.walk_tb(error.__traceback__):
         module, code = frame.f_locals.get("self"), frame.f_code
         meta = {}
-        if isinstance(module, Block) and code is module._run.__code__:
+        if isinstance(module, Block) and code is inspect.unwrap(module._run).__code__:
             step = module.step_at(line - code.co_firstlineno)
             meta = step.meta if step else {}
         elif isinstance(module, Subgraph) and code is inspect.unwrap(type(module).forward).__code__:

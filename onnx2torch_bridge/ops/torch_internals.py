@@ -49,6 +49,16 @@ def is_compiling_full_graph() -> bool:
     return bool(translator and getattr(translator(), "one_graph", False))
 
 
+@constant_while_compiling
+def admit_recurrent_layers() -> None:
+    """Lets the compilation that is under way, and no later one, enter nn.LSTM and its kin."""
+    config = find("torch._dynamo:config")
+    translator = find("torch._dynamo.symbolic_convert:InstructionTranslator.current_tx")
+    if translator and not getattr(config, "allow_rnn", True):
+        config.allow_rnn = True
+        translator().output.add_cleanup_hook(lambda: setattr(config, "allow_rnn", False))
+
+
 def assume(condition: bool) -> None:
     """Tells a tracer what it cannot work out."""
     if hasattr(torch, "_check"):

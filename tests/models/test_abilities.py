@@ -13,7 +13,6 @@ from model_zoo.downloads import Store, Unavailable, default_cache
 from model_zoo.subjects import Subject
 from model_zoo.suite import RECIPES, built_folder
 from onnx2torch_bridge.compare import Tolerance
-from onnx2torch_bridge.ops.nn.recurrent import LSTM
 from tests.helpers import SHARED, shared
 
 FOLDERS = {
@@ -111,12 +110,7 @@ def test_exports_to_onnx(name, request):
 @models()
 @pytest.mark.parametrize("title", ["vmap", "grad", "threads", "save"])
 def test_ability(title, name):
-    if name == "silero-vad" and title in ("vmap", "grad"):
-        # torch's own LSTM takes neither vmap nor jacrev, so this is the documented way out.
-        bridge.register_op("LSTM")(LSTM)
-        abilities.CHECKS[title](subject.__wrapped__(name))
-    else:
-        abilities.CHECKS[title](subject(name))
+    abilities.CHECKS[title](subject(name))
 
 
 @models(slow=["super-resolution-10"])

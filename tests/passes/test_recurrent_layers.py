@@ -7,7 +7,6 @@ from onnx import helper
 from torch import nn
 
 import onnx2torch_bridge as bridge
-from onnx2torch_bridge.ops.nn.recurrent import LSTM
 from tests.codegen.test_packages import check
 from tests.helpers import assert_same, floats, ints, make_model, run_onnxruntime, shared
 from tests.passes.test_stock_layers import operators, torch_export
@@ -129,8 +128,7 @@ def test_source_builds_it(tmp_path):
     check(bridge.convert(squeezed_lstm()), tmp_path, torch.randn(4, 2, 3))
 
 
-def test_a_registered_wrapper_exports_with_a_free_length():
-    bridge.register_op("LSTM")(LSTM)
+def test_it_exports_with_a_free_length():
     module, x = bridge.convert(squeezed_lstm()), floats(7, 3, 3)
     example = (torch.zeros(4, 2, 3),)
     program = torch.export.export(module, example, dynamic_shapes=module.dynamic_shapes).module()

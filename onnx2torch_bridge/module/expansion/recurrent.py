@@ -66,8 +66,7 @@ def _weights(out: Operators, layer: nn.RNNBase, depth: int) -> list[Any]:
 @cache
 def _stacker(order: tuple[int, ...], directions: int) -> Callable[..., Tensor]:
     def stack(*weights: Tensor) -> Tensor:
-        places = range(len(order))
-        gates = [each.chunk(len(order))[order.index(i)] for each in weights for i in places]
+        gates = [recurrent.in_onnx_order(each, order) for each in weights]
         return torch.cat(gates).reshape(directions, -1, *weights[0].shape[1:])
 
     return stack

@@ -201,6 +201,12 @@ class Recurrent(Op):
         return weights, cell.B is not None, 1, 0.0, torch.is_grad_enabled(), False, False
 
 
+def in_onnx_order(weight: Tensor, torch_gate_order: tuple[int, ...]) -> Tensor:
+    """A weight or a bias of one of torch's layers."""
+    gates = weight.chunk(len(torch_gate_order))
+    return torch.cat([gates[torch_gate_order.index(i)] for i in range(len(gates))])
+
+
 def _stack(parts: list[Tensor], dim: int) -> Tensor:
     return parts[0].unsqueeze(dim) if len(parts) == 1 else torch.stack(parts, dim)
 
