@@ -279,13 +279,23 @@ class _Builder:
             return found
         key = (value, slot if isinstance(found, fx.Node) else Slot.TENSOR)
         if key not in self._crossings:
-            self._crossings[key] = self._cross(found, slot, user)
+            if isinstance(found, fx.Node):
+                self._crossings[key] = self._read_back(value, slot, user)
+            else:
+                self._crossings[key] = self._placed(found, user)
         return self._crossings[key]
 
-    def _cross(self, found: Constant | fx.Node | Host, slot: Slot, user: ir.Node) -> fx.Node:
-        if isinstance(found, fx.Node):
-            reader = ToHost(rank={Slot.SCALAR: 0, Slot.VECTOR: 1}.get(slot))
-            return self._call(reader, [found], user, "to_host")
+    def _read_back(self, value: ir.Value, slot: Slot, user: ir.Node) -> fx.Node:
+        rank, source = {Slot.SCALAR: 0, Slot.VECTOR: 1}.get(slot), value.producer()
+        default = source.inputs[0] if source is not None and source in self.given else None
+        if isinstance(default, Constant) and element_type(default) == dtypes.INT64:
+            numbers = tuple(default.tensor.reshape(-1).tolist())
+            if not _is_state(default) and (rank != 0 or len(numbers) == 1):
+                arguments = [self.values[value], self.given[source]]
+                return self._call(ToHost(rank=rank, default=numbers), arguments, user, "to_host")
+        return self._call(ToHost(rank=rank), [self.values[value]], user, "to_host")
+
+    def _placed(self, found: Constant | Host, user: ir.Node) -> fx.Node:
         if isinstance(found, HostArray) and found.is_literal:
             found = Constant(found.tensor())
         if isinstance(found, Constant):

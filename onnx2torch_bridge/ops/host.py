@@ -19,15 +19,18 @@ class ToHost(Op):
     """Reads a tensor back as a number (rank 0), a flat tuple (rank 1) or whichever it is (None)."""
 
     rank: int | None = None
+    default: tuple[int, ...] | None = None
+    """What an optional input holds unless it is `given`. Tracers need to see the numbers."""
     reads_data = True
 
     def __post_init__(self) -> None:
         check_choice("rank", self.rank, 0, 1, None)
 
-    def forward(self, input: Tensor) -> Any:
-        if self.rank == 0 or (self.rank is None and input.ndim == 0):
-            return input.item()
-        return tuple(input.reshape(-1).tolist())
+    def forward(self, input: Tensor, given: Tensor | None = None) -> Any:
+        is_number = self.rank == 0 or (self.rank is None and input.ndim == 0)
+        if self.default is not None and given is None:
+            return self.default[0] if is_number else self.default
+        return input.item() if is_number else tuple(input.reshape(-1).tolist())
 
 
 @op(domain=BRIDGE)

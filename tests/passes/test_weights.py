@@ -1,13 +1,16 @@
 """Which constants train, and which are in the state_dict."""
 
 import json
+import pickle
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from onnx.helper import make_node
 
 import onnx2torch_bridge as bridge
+from tests.codegen.test_packages import check
 from tests.helpers import assert_same, floats, make_model, run_bridge, run_onnxruntime, shared
 
 
@@ -156,3 +159,25 @@ def test_an_input_with_a_default_is_an_optional_keyword(listed, optional):
         assert_same(run_onnxruntime(exported, feeds | given), expected)
         tensors = {name: torch.tensor(array) for name, array in (feeds | given).items()}
         assert_same([bridge.optimize(module)(**tensors).numpy()], expected)
+
+
+def test_default_sizes_and_axes_are_constants_to_tracers(tmp_path):
+    file = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 17]>
+        net (float[n, 6] x, int64[3] shape, int64[1] axes) => (float[a, b] y)
+        <int64[3] shape = {-1, 2, 3}, int64[1] axes = {1}> {
+            split = Reshape(x, shape)
+            y = ReduceSum<keepdims = 0>(split, axes)
+        }""")
+    module, x = bridge.convert(file), torch.randn(5, 6)
+    program = torch.export.export(module, (x[:4].clone(),), dynamic_shapes=module.dynamic_shapes)
+    compiled = torch.compile(module, fullgraph=True, backend="eager")
+    for run in (module, program.module(), compiled):
+        torch.testing.assert_close(run(x), x.view(5, 2, 3).sum(1))
+    given = {"shape": torch.tensor([-1, 3, 2]), "axes": torch.tensor([2])}
+    for run in (pickle.loads(pickle.dumps(module)), bridge.optimize(module)):
+        torch.testing.assert_close(run(x, **given), x.view(5, 3, 2).sum(2))
+        torch.testing.assert_close(run(x), x.view(5, 2, 3).sum(1))
+    feeds = {name: each.numpy() for name, each in (given | {"x": x}).items()}
+    assert_same(run_onnxruntime(bridge.export(module), feeds), [x.view(5, 3, 2).sum(2).numpy()])
+    check(module, tmp_path, x)
