@@ -26,6 +26,7 @@ TRACEABLE = [name for name in NAMES if name != "silero-vad"]
 SLOW_TO_TRACE = {
     n for n in NAMES if n.startswith(("ppocr", "shuffle", "super", "ultra", "version"))
 }
+SLOW = SLOW_TO_TRACE - {"ppocr-v2-cls"}
 
 
 @cache
@@ -91,7 +92,7 @@ def test_inductor(name):
     abilities.compiles(subject(name), backend="inductor")
 
 
-@models(SLOW_TO_TRACE, TRACEABLE)
+@models({*SLOW_TO_TRACE, "silero-vad-opset18"}, TRACEABLE)
 def test_exports(name):
     abilities.exports(subject(name))
 
@@ -107,13 +108,13 @@ def test_exports_to_onnx(name, request):
     abilities.exports_to_onnx(subject(name))
 
 
-@models()
+@models(SLOW)
 @pytest.mark.parametrize("title", ["vmap", "grad", "threads", "save"])
 def test_ability(title, name):
     abilities.CHECKS[title](subject(name))
 
 
-@models(slow=["super-resolution-10"])
+@models(SLOW)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64], ids=str)
 def test_casts(dtype, name):
     distance = abilities.casts(dtype, subject(name))
@@ -126,7 +127,7 @@ def test_casts(dtype, name):
 def test_runs_in_a_spawned_process(tmp_path):
     """One that has imported nothing but what the pickles name."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        for each in map(subject, FOLDERS):
+        for each in (subject(name) for name in FOLDERS if name not in SLOW):
             file = tmp_path / "model.pt"
             torch.save(each.module, file)
             script = "torch.no_grad()(torch.load(file, weights_only=False))(*x)"

@@ -64,6 +64,7 @@ def test_minilm(address, tmp_path):
     check_round_trip(hub_file(address), [tokens(1, 5), tokens(3, 17)], tmp_path)
 
 
+@pytest.mark.exhaustive
 def test_piper(tmp_path):
     all_feeds = [
         {"input": ints(range(3, 3 + n)), "input_lengths": ints(n), "scales": np.float32([0, 1, 0])}

@@ -58,6 +58,7 @@ def test_the_scales_of_a_quantised_minilm_do_not_train():
     assert all(name.endswith(("bias", "LayerNorm.weight")) for name in names)
 
 
+@pytest.mark.exhaustive
 def test_piper_trains():
     model = bridge.convert(hub_file(PIPER))
     phonemes = torch.tensor([[1, 20, 59, 24, 27, 2]])
@@ -189,6 +190,7 @@ def test_autocast(minilm):
     assert all(cosine(*pair) > 0.99 for pair in zip(*results, strict=True))
 
 
+@pytest.mark.exhaustive
 def test_two_processes_give_the_gradients_of_one(tmp_path):
     command = [sys.executable, "-m", "tests.models.two_processes", hub_file(MINILM), tmp_path]
     root = Path(__file__).parents[2]

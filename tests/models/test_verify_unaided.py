@@ -20,6 +20,7 @@ def test_piper_with_its_noise_on():
     assert report.matches and "random" in report.notes[1], report
 
 
+@pytest.mark.exhaustive
 def test_int8_minilm_is_right_node_by_node():
     report = bridge.verify(hub_file(MINILM.replace("model.", "model_quantized.")), nodes=True)
     assert report.nodes.largest_isolated < 1e-5 and not report.nodes.faults, report
