@@ -287,10 +287,9 @@ class _Builder:
 
     def _read_back(self, value: ir.Value, slot: Slot, user: ir.Node) -> fx.Node:
         rank, source = {Slot.SCALAR: 0, Slot.VECTOR: 1}.get(slot), value.producer()
-        default = source.inputs[0] if source is not None and source in self.given else None
-        if isinstance(default, Constant) and element_type(default) == dtypes.INT64:
-            numbers = tuple(default.tensor.reshape(-1).tolist())
-            if not _is_state(default) and (rank != 0 or len(numbers) == 1):
+        if source is not None and source in self.given:
+            numbers = _default_numbers(source.inputs[0])
+            if numbers is not None and (rank != 0 or len(numbers) == 1):
                 arguments = [self.values[value], self.given[source]]
                 return self._call(ToHost(rank=rank, default=numbers), arguments, user, "to_host")
         return self._call(ToHost(rank=rank), [self.values[value]], user, "to_host")
@@ -380,6 +379,13 @@ def _with_nodes(found: fx.Node | Host, nodes: dict[fx.Node, fx.Node]) -> fx.Node
 
 def _nested(items: Any) -> Any:
     return tuple(map(_nested, items)) if isinstance(items, list) else items
+
+
+def _default_numbers(default: ir.Value | None) -> tuple[int, ...] | None:
+    """None unless they are integers that no state_dict can replace."""
+    if isinstance(default, Constant) and element_type(default) == dtypes.INT64:
+        return None if _is_state(default) else tuple(default.tensor.reshape(-1).tolist())
+    return None
 
 
 def _is_state(constant: Constant) -> bool:

@@ -23,6 +23,11 @@ is_jit_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-d
 _is_guarding = ContextVar("is_guarding", default=False)
 
 
+def is_in_onnx_export() -> bool:
+    """Asks torch.onnx only while something traces, since importing it takes 0.1 s."""
+    return (torch.compiler.is_compiling() or is_jit_tracing()) and torch.onnx.is_in_onnx_export()
+
+
 def call_as_leaf(tracer: Any, module: nn.Module, args: tuple[Any, ...]) -> Any:
     """fx would trace through any module that is not torch's own."""
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..nn.kernel_faults import attention_drops_nan
-from ..tracing import is_jit_tracing
+from ..tracing import is_in_onnx_export, is_jit_tracing
 
 _ALIGNMENT = 8
 """CUDA's fused kernels take only widths that are multiples of this."""
@@ -159,7 +159,7 @@ def attend(
 def _may_need_gradients(*inputs: Tensor) -> bool:
     # torch.jit.trace wants the same graph with gradients and without.
     is_recorded = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
-    return (is_recorded or is_jit_tracing()) and not torch.onnx.is_in_onnx_export()
+    return (is_recorded or is_jit_tracing()) and not is_in_onnx_export()
 
 
 def _kernel_dtype(q: Tensor) -> torch.dtype:
@@ -185,7 +185,7 @@ def _split_off_offsets(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor
 def _kernel(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, causal: bool = False
 ) -> Tensor:
-    if not torch.onnx.is_in_onnx_export():
+    if not is_in_onnx_export():
         # A trace must not depend on the length, and a causal one must not build a large mask.
         is_traced = torch.compiler.is_compiling() or is_jit_tracing()
         may_drop_nan = not causal if is_traced else attention_drops_nan(k.shape[2])

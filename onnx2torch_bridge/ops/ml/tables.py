@@ -126,7 +126,8 @@ def search_strings(positions: dict[str, int], x: Strings, absent: int, like: Ten
 
 def is_known(condition: bool) -> bool:
     """False for a condition on symbolic sizes, which stay free."""
-    # Importing this loads sympy, which most models never need.
-    from torch.fx.experimental.symbolic_shapes import statically_known_true
+    if not torch.compiler.is_compiling() and not isinstance(condition, torch.SymBool):
+        return bool(condition)
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # Loads sympy.
 
     return statically_known_true(condition)
