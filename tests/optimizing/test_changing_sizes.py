@@ -10,9 +10,9 @@ from onnx.helper import make_node
 
 import onnx2torch_bridge as bridge
 from onnx2torch_bridge.optimizing.backends import onednn
-from onnx2torch_bridge.optimizing.kernels import float_layers
-from tests.helpers import floats, make_model
-from tests.optimizing.support import CALLS, assert_optimizes, step_names
+from onnx2torch_bridge.optimizing.kernels import convolution, plain_product
+from tests.helpers import assert_same, floats, make_model, run_onnxruntime
+from tests.optimizing.support import CALLS, assert_optimizes, run, step_names
 from tests.random_graphs.test_random_graphs import treat_as_large
 
 pytestmark = pytest.mark.skipif(not onednn.has_kernels(torch.float32), reason="needs oneDNN")
@@ -92,11 +92,11 @@ def test_sizes_with_one_layout_share_their_packed_weights():
 
 @pytest.mark.parametrize(("dilation", "padding"), [(1, 0), (1, 1), (3, 3), (9, 9), (2, 4)])
 def test_one_long_signal_with_a_residual(dilation, padding, monkeypatch):
-    monkeypatch.setattr(float_layers, "_MOST_GATHERED", (-np.inf, 0))
+    monkeypatch.setattr(convolution, "_MOST_GATHERED", (-np.inf, 0))
     monkeypatch.setattr(onednn, "has_level_blas", lambda: True)
     weight, bias = torch.from_numpy(floats(6, 4, 3)), torch.from_numpy(floats(6))
     window = {"stride": (1,), "padding": (padding,), "dilation": (dilation,), "groups": 1}
-    layer = float_layers.Convolution(weight=weight, bias=bias, **window)
+    layer = convolution.Convolution(weight=weight, bias=bias, **window)
     for length in (5, 40):
         x = torch.from_numpy(floats(1, 4, length))
         x[0, 1, 0] = torch.nan
@@ -139,3 +139,62 @@ def test_an_lstm_on_a_stream_of_unknown_rank(has_bias):
     model = make_model([node], feeds, outputs, weights)
     model.graph.input[0].type.tensor_type.ClearField("shape")
     assert "PackedLSTM" in step_names(assert_optimizes(model, feeds))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_columns_that_are_added_for_onednn_leave_no_trace(seed, monkeypatch):
+    treat_as_large(monkeypatch)
+    monkeypatch.setattr(onednn, "has_level_blas", lambda: False)
+    random, convolve, widths = np.random.default_rng(seed), onednn.convolve, set()
+
+    def watched(*args):
+        widths.add(args[-1].shape[-1])
+        return convolve(*args)
+
+    axes, groups = random.integers(1, 3), int(random.choice([1, 2, 4]))
+    stride, padding, dilation = (tuple(random.integers(1, 3, axes).tolist()) for _ in range(3))
+    window = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    weight, bias = torch.randn(4, 4 // groups, *[3] * axes), torch.randn(4)
+    layer = convolution.Convolution(weight=weight, bias=bias, **window)
+    monkeypatch.setattr(onednn, "convolve", watched)
+    for width in range(60, 100):
+        x = torch.randn(2, 4, *[7] * (axes - 1), width)
+        x[0, 0, ..., -1], x[1, 0, ..., -2] = torch.nan, torch.inf
+        y = (torch.conv1d, torch.conv2d)[axes - 1](x, weight, bias, **window)
+        residual = torch.randn_like(y) if width % 3 == 0 else None
+        expected = y if residual is None else y + residual
+        torch.testing.assert_close(layer(x, residual), expected, equal_nan=True)
+    assert {80, 96, 112} <= widths and len(widths) < 10
+
+
+@pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
+@pytest.mark.parametrize("outputs", [["y"], ["y", "h"]])
+def test_steps_that_are_added_to_an_lstm_leave_no_trace(direction, outputs):
+    sides = 1 + (direction == "bidirectional")
+    weights = {"w": floats(sides, 16, 3), "r": floats(sides, 16, 4), "b": floats(sides, 32)}
+    node = make_node("LSTM", ["x", *weights], ["y", "h", "c"], hidden_size=4, direction=direction)
+    model = make_model([node], {"x": floats(5, 2, 3)}, outputs, weights, dynamic=True)
+    fast = bridge.optimize(bridge.convert(model))
+    assert step_names(fast).count("PackedLSTM") == 1
+    for length in (4, 5, 37, 37, 37, 70):
+        feeds = {"x": floats(length, 2, 3, seed=length)}
+        assert_same(run(fast, feeds), run_onnxruntime(model, feeds))
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize(("outputs", "parts"), [(384, 4), (98, 2), (97, 1)])
+def test_a_heavy_product_in_a_part_for_each_thread(outputs, parts, has_bias, monkeypatch):
+    monkeypatch.setattr(onednn, "has_level_blas", lambda: True)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr(plain_product, "LEAST_HEAVY", 0)
+    assert plain_product._part_count(outputs, 2) == parts
+    nodes = [make_node("MatMul", ["x", "w"], ["p" if has_bias else "y"])]
+    nodes += [make_node("Add", ["p", "b"], ["y"])] * has_bias
+    weights = {"w": floats(8, outputs), "b": floats(outputs)}
+    model = bridge.convert(make_model(nodes, {"x": floats(2, 3, 8)}, ["y"], weights, dynamic=True))
+    fast = bridge.optimize(model)
+    for shape in ((1, 1), (2, 0), (3, 5), (2, 200)):
+        for _ in range(CALLS):
+            x = torch.randn(*shape, 8)
+            x[-1, -1:, 0] = torch.nan
+            torch.testing.assert_close(fast(x), model(x), equal_nan=True)

@@ -8,7 +8,13 @@ import pytest
 from onnx.helper import make_node
 
 from onnx2torch_bridge.optimizing.backends import onednn, quantized_operators
-from onnx2torch_bridge.optimizing.kernels import attention, float_layers, in_parts
+from onnx2torch_bridge.optimizing.kernels import (
+    attention,
+    convolution,
+    float_layers,
+    in_parts,
+    plain_product,
+)
 from onnx2torch_bridge.optimizing.rewrites import dynamic_int8, static_int8
 from tests.helpers import floats, make_model
 from tests.random_graphs.cases import random_case
@@ -26,10 +32,10 @@ SEEDS = [
 def treat_as_large(monkeypatch):
     """Sends tiny tensors to the kernels that are meant for large ones."""
     monkeypatch.setattr(float_layers, "_LEAST_PRODUCTS", (0, 0))
-    monkeypatch.setattr(float_layers, "_MOST_GATHERED", (-np.inf, 0))
-    monkeypatch.setattr(float_layers, "_LEAST_RELEASED", 0)
-    monkeypatch.setattr(float_layers, "_LEAST_CONVOLVED", 0)
-    monkeypatch.setattr(float_layers, "_LEAST_HEAVY", 0)
+    monkeypatch.setattr(convolution, "_MOST_GATHERED", (-np.inf, 0))
+    monkeypatch.setattr(convolution, "_LEAST_RELEASED", 0)
+    monkeypatch.setattr(convolution, "_LEAST_CONVOLVED", 0)
+    monkeypatch.setattr(plain_product, "LEAST_HEAVY", 0)
     monkeypatch.setattr(onednn, "has_level_blas", lambda: False)
     monkeypatch.setattr(in_parts, "_PART_BYTES", 64)
     monkeypatch.setattr(attention, "_FEWEST_MASKED_SCORES", 0)

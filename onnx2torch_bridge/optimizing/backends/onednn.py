@@ -67,6 +67,14 @@ def has_level_blas() -> bool:
     return torch.backends.cpu.get_cpu_capability() == "AVX2" and torch.backends.mkl.is_available()
 
 
+def shortfall(size: int, steps: int) -> int:
+    """How far it is to the next of `steps` sizes an octave, which is a power of two.
+
+    oneDNN generates code for each size, and keeps a thousand such kernels of about 0.2 MB.
+    """
+    return -size % (1 << max(size.bit_length() - steps.bit_length(), 2))
+
+
 @cache
 def keeps_nan(post_op: PostOp, dtype: torch.dtype) -> bool:
     with unrecorded():

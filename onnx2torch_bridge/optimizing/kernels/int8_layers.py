@@ -17,8 +17,8 @@ from ..backends.onednn import NO_POST_OP, Geometry, PostOp
 from ..replay.cache import BoundedCache
 from ..replay.recording import as_one_step
 from .base import Kernel, Product, joined
+from .convolution import channels_last_of
 from .dynamic_rounding import measured_grid, rounded_steps
-from .float_layers import channels_last_of
 from .pointwise import Activation, may_overwrite
 from .quantized_values import Grid, lowest_bytes
 

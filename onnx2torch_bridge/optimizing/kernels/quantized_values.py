@@ -13,7 +13,7 @@ from ..replay.cache import BoundedCache
 from ..replay.recording import unrecorded
 from ..replay.segment import SHAPES
 from .base import Kernel
-from .float_layers import channels_last_of
+from .convolution import channels_last_of
 
 ROUNDER = 1.5 * 2**23
 """Adding it rounds a small float32, and leaves the whole number in the lowest bits."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...ops.base import first
 from ...ops.nn.recurrent import LSTM
 from ..backends import onednn
-from ..replay.recording import as_one_step
+from ..replay.recording import as_one_step, is_recording
 from .base import Kernel
 
 _FEWEST_STEPS = 4
@@ -36,7 +36,10 @@ class PackedLSTM(Kernel):
             zeros = x.new_zeros(len(w), x.shape[1], r.shape[2])
             states = [zeros if given is None else given for given in (h, c)]
             if all((each.shape, each.dtype) == (zeros.shape, x.dtype) for each in states):
-                return as_one_step(self._run, x, *states)
+                # Steps after the last change only the final states.
+                may_round = self.plain.outputs == 1 and not is_recording()
+                extra = onednn.shortfall(len(x), 8) if may_round else 0
+                return as_one_step(partial(self._run, extra), x, *states)
         if h is not None and c is not None and self._is_one_step(x, h, c):
             return self._step(x[0], h[0], c[0])
         return self.plain.forward(x, *self.weights, None, h, c)
@@ -58,13 +61,17 @@ class PackedLSTM(Kernel):
         h = output * c.tanh()
         return first(self.plain.outputs, h[None, None], h[None], c[None])
 
-    def _run(self, *inputs: Tensor) -> Any:
+    def _run(self, extra: int, *inputs: Tensor) -> Any:
+        """Each direction goes on for `extra` steps, so that lengths share oneDNN's code."""
         x, h, c = (each.to(self.dtype).contiguous() for each in inputs)
-        results = []
+        steps, results = len(x), []
+        x = torch.constant_pad_nd(x, (0, 0, 0, 0, extra, extra)) if extra else x
         for index, packed in enumerate(self._packed):
             backwards = index == 1 or self.plain.direction == "reverse"
-            weights = packed.for_lstm(partial(self._in_torchs_order, index), x.shape)
-            y, *last = onednn.lstm(x, weights, h[index], c[index], backwards)
+            own = x[: steps + extra] if backwards else x[extra:]
+            weights = packed.for_lstm(partial(self._in_torchs_order, index), own.shape)
+            y, *last = onednn.lstm(own, weights, h[index], c[index], backwards)
+            y = y[extra:] if backwards else y[:steps]
             results.append((y, *(each.view_as(h[index]) for each in last)))
         columns = list(zip(*results, strict=True))[: self.plain.outputs]
         stacked = [torch.stack(parts, int(i == 0)).float() for i, parts in enumerate(columns)]

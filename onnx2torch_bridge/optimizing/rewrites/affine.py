@@ -9,7 +9,8 @@ from torch import Tensor, fx, nn
 
 from ...ops.math.elementwise import Add, Div, Mul, Sub
 from ..graph import Region, become, calls, nodes_calling, only_user, other_operand, replace
-from ..kernels.float_layers import Convolution, Linear
+from ..kernels.convolution import Convolution
+from ..kernels.float_layers import Linear
 from ..kernels.pointwise import Activation
 from ..value_types import is_scalar_for, type_of
 

@@ -12,7 +12,7 @@ from torch import Tensor, fx
 
 from ...ops.nn import pooling
 from ..graph import Region, calls, has_trait, insert, insert_item, is_fresh, is_pool, replace
-from ..kernels.float_layers import Convolution
+from ..kernels.convolution import Convolution
 from ..kernels.in_parts import InParts
 from ..replay.listing import listing_of
 

@@ -5,7 +5,8 @@ from dataclasses import replace as changed
 from ...module.origin import ORIGIN
 from ...ops.math.elementwise import Add, Sum
 from ..graph import Region, become, calls, nodes_calling, only_user, other_operand, replace
-from ..kernels.float_layers import Convolution, Linear
+from ..kernels.convolution import Convolution
+from ..kernels.float_layers import Linear
 from ..kernels.pointwise import Activation
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from ...ops.math.elementwise import Add, Div, Mul, Sub
 from ..graph import Region, calls, is_fresh, is_size_query
-from ..kernels.float_layers import Convolution
+from ..kernels.convolution import Convolution
 from ..kernels.int8_layers import DynamicLinear
 from ..kernels.pointwise import Activation, Overwriting
 

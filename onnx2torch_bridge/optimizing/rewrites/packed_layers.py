@@ -1,5 +1,6 @@
 """Stock layers, plain attention, and wrappers whose weights are constant, as kernels."""
 
+import operator
 from dataclasses import replace as changed
 from typing import Any
 
@@ -10,9 +11,10 @@ from ...ops.attention.standard_attention import Attention
 from ...ops.math.linear_algebra import MatMul
 from ...ops.nn.convolution import Conv
 from ...ops.nn.recurrent import LSTM
-from ..graph import Region, become, calls, nodes_calling, padded
+from ..graph import Region, become, calls, nodes_calling, padded, replace
 from ..kernels.attention import StagedAttention
-from ..kernels.float_layers import Convolution, Linear
+from ..kernels.convolution import Convolution
+from ..kernels.float_layers import Linear
 from ..kernels.recurrent import PackedLSTM
 
 _FORWARD = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -28,6 +30,7 @@ def recognise_layers(region: Region) -> None:
         elif calls(node, LSTM):
             x, w, r, b, lengths, h, c, peepholes = padded(node.args, 8)
             if lengths is None and peepholes is None and _is_plain_lstm(node.target, w, r, b):
+                _drop_unread_states(node)
                 become(node, PackedLSTM(node.target, (w, r, b)), x, h, c)
 
 
@@ -42,6 +45,15 @@ def lay_out_matrices(region: Region) -> None:
             laid_out[key] = changed(layer)
             laid_out[key].lay_out()
         node.target = laid_out[key]
+
+
+def _drop_unread_states(node: Any) -> None:
+    items = list(node.users)
+    are_first = all(item.target is operator.getitem and item.args[1] == 0 for item in items)
+    if node.target.outputs > 1 and are_first:
+        node.target = changed(node.target, outputs=1)
+        for item in items:
+            replace(item, node)
 
 
 def _from_stock_layer(node: Any) -> Linear | Convolution | None:

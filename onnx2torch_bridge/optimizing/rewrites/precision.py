@@ -25,7 +25,8 @@ from ..graph import (
 )
 from ..kernels.attention import StagedAttention
 from ..kernels.base import Retype
-from ..kernels.float_layers import Convolution, Linear
+from ..kernels.convolution import Convolution
+from ..kernels.float_layers import Linear
 from ..kernels.pointwise import Activation
 from ..kernels.recurrent import PackedLSTM
 from ..value_types import TYPE, is_scalar_for, type_of

@@ -8,7 +8,7 @@ from math import prod
 
 from ..backends import onednn
 from ..graph import Region, become, insert, nodes_calling
-from ..kernels.float_layers import Convolution
+from ..kernels.convolution import Convolution
 from ..kernels.subpixels import SpreadChannels
 
 
