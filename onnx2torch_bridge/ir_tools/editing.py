@@ -63,7 +63,8 @@ class Constant(ir.Value):
         """Whether another checkpoint may have other values. If it stays a tensor, it is state."""
         self.is_state = False
         """Whether it is in the state_dict, so that no pass may build its values into the graph."""
-        self.source, self.moves = self, tuple[Move, ...]()
+        self.source = self
+        self.moves: tuple[Move, ...] = ()
         """The constant that it was made from by `moved`, and how."""
         self.mapped = False
         """Whether the module keeps `data` as it is, in place of a contiguous copy."""

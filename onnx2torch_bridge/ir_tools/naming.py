@@ -69,6 +69,7 @@ def path_of_layer(weights: Sequence[ir.Value | None]) -> Path:
     return ()
 
 
+@lru_cache(1024)
 def leaf_name(op_type: str) -> str:
     """What to call a module that has no better name: `conv` for a Conv2d."""
     return identifier(re.sub(r"[123]d$", "", snake_case(op_type)))
