@@ -9,7 +9,18 @@ import onnx_ir as ir
 
 from ..errors import ExportError
 from ..ir_tools.cleanup import is_result, remove_unused_nodes
-from ..ir_tools.editing import Constant, Rewrite, Role, graphs, label, remove, subgraphs, walk
+from ..ir_tools.editing import (
+    Constant,
+    Rewrite,
+    Role,
+    attribute,
+    graphs,
+    is_op,
+    label,
+    remove,
+    subgraphs,
+    walk,
+)
 from ..ir_tools.schemas import NEWEST_OPSETS, newest_usable_opset
 from ..module.converted import ConvertedModule
 from ..module.hooks import has_forward_hooks
@@ -110,6 +121,7 @@ def assemble(
     """Takes a graph whose types are inferred. Raises Inexpressible."""
     opsets = _with_all_domains(graph, {**info.opsets, "": opset})
     _declare_outputs(graph, signature)
+    _add_required_outputs(graph)
     decompose(graph, opset)
     downgrade_opsets(graph, opsets)
     remove_unused_nodes(graph)
@@ -117,6 +129,13 @@ def assemble(
     _unpin_outputs(graph)
     _name_and_store(graph)
     return _model(graph, info, opsets)
+
+
+def _add_required_outputs(graph: ir.Graph) -> None:
+    """The schema calls the statistics optional, but in training mode the checker demands them."""
+    for node in walk(graph):
+        if is_op(node, "BatchNormalization") and attribute(node, "training_mode"):
+            node.resize_outputs(3)
 
 
 def _with_all_domains(graph: ir.Graph, opsets: dict[str, int]) -> dict[str, int]:

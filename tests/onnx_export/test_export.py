@@ -293,3 +293,13 @@ def test_old_float_attributes_take_the_type_of_the_data(op_type, attributes):
     exported = bridge.export(bridge.convert(model), opset=13)
     onnx.checker.check_model(exported, full_check=True)
     assert_same(run_onnxruntime(exported, feeds), run_bridge(model, feeds))
+
+
+def test_batch_normalization_in_training_mode_whose_statistics_go_unread():
+    outputs = ["y", "mean", "variance"]
+    node = onnx.helper.make_node("BatchNormalization", [*"xsbmv"], outputs, training_mode=1)
+    weights = {name: abs(floats(3, seed=seed)) for seed, name in enumerate("sbmv")}
+    feeds = {"x": floats(2, 3, 4)}
+    file = make_model([node], feeds, ["y"], weights)
+    exported = bridge.export(bridge.convert(file))
+    assert_same(run_onnxruntime(exported, feeds), run_onnxruntime(file, feeds))
