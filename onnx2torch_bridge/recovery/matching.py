@@ -247,6 +247,9 @@ def as_operand(value: Tensor, like: Tensor) -> Tensor | None:
         return None
     if squeezed(value.shape) == squeezed(like.shape):
         return value.reshape(like.shape)
+    if value.ndim == like.ndim > 2 and len(like) == 1 and value.shape[1:] == like.shape[1:]:
+        # An exporter has written it out for each sample of a fixed batch.
+        return value[:1] if torch.equal(value, value[:1].expand_as(value)) else None
     once, like_once = _without_repeats(value), _without_repeats(like)
     if squeezed(once.shape) == squeezed(like_once.shape):
         return once.reshape(like_once.shape).expand(like.shape)

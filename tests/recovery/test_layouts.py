@@ -260,3 +260,14 @@ def test_a_table_that_the_exporter_cut_is_not_called_filled():
     assert report.partial == {"table": "the file has only 40 of 72 values"}
     assert not report.filled
     assert torch.equal(module.table, torch.cat([original.table[:5], rest]))
+
+
+def test_a_bias_that_the_exporter_repeated_for_each_sample():
+    def biased():
+        return Net(lambda m, x: (x + m.table[None] * 2).softmax(-1), table=learned(5, WIDTH))
+
+    original, module, x = biased(), biased(), torch.randn(3, 5, WIDTH)
+    repeated = nn.Parameter((original.table * 2).repeat(3, 1, 1))
+    file = exported(Net(lambda m, x: (x + m.folded).softmax(-1), folded=repeated), (x,))
+    bridge.load_weights(module, file, x)
+    torch.testing.assert_close(module.table, original.table)
