@@ -20,7 +20,7 @@ _DEEPEST = 24
 LONGEST = 64
 _WEIGHT_SUFFIXES = {"weight", "bias", "w_0", "b_0", "gamma", "beta", "kernel"}
 INLINER_PREFIX = re.compile(r"^.*__Inline_\d+__")
-_USER_GIVEN = re.compile(r"[A-Za-z_]\w*(\.\w+)*", re.ASCII)
+_USER_GIVEN = re.compile(r"[A-Za-z_]\w*|(\d+|[A-Za-z_][\w-]*)(\.[\w-]+)+", re.ASCII)
 # Names that fx's generated code relies on.
 _TAKEN_IN_CODE = {*dir(builtins), "self", "torch", "inf", "nan", "device", "pytree", "fx_pytree"}
 
@@ -57,8 +57,8 @@ def as_path(parts: Sequence[str]) -> Path:
 def path_of_tensor(name: str | None) -> Path:
     """Empty where an exporter made the name up, as with "onnx::MatMul_787" or "42"."""
     name = INLINER_PREFIX.sub("", name or "")
-    is_given = _USER_GIVEN.fullmatch(name) or re.fullmatch(r"\d+(\.\w+)+", name, re.ASCII)
-    return as_path(name.split(".")) if is_given and not re.fullmatch(r"val_\d+", name) else ()
+    is_given = _USER_GIVEN.fullmatch(name) and not re.fullmatch(r"val_\d+", name)
+    return as_path(name.split(".")) if is_given else ()
 
 
 def path_of_layer(weights: Sequence[ir.Value | None]) -> Path:

@@ -100,7 +100,9 @@ class Notes:
                     if constant not in fetched:
                         fetched.add(constant)
                         leaf = "weight" if constant.trainable else "constant"
-                        claim = path_of_tensor(constant.original_name)
+                        claim = (
+                            path_of_tensor(constant.original_name) if _had_path(constant) else ()
+                        )
                         members.append(
                             ["tensor", _scope(node), leaf, claim, self._number(constant)]
                         )
@@ -128,7 +130,8 @@ class Notes:
         for index, tensor in enumerate(layers[key][2:], 3):
             node.replace_input_with(index, tensor)
         numbers = [None if each is None else self._number(each) for each in layers[key]]
-        member = ["layer", _scope(node), leaf_name(node.op_type), path_of_layer(held[:2]), numbers]
+        claim = path_of_layer(list(filter(_had_path, held[:2])))
+        member = ["layer", _scope(node), leaf_name(node.op_type), claim, numbers]
         return [member] * is_new
 
     def _number(self, constant: Constant) -> int:
@@ -179,6 +182,13 @@ def _keys(members: list[Any], reserved: frozenset[str]) -> list[tuple[str, int]]
             for name, inner in content.items():
                 keys += [(f"{key}.{name}.{rest}", n) for rest, n in _keys(inner, reserved)]
     return keys
+
+
+def _had_path(value: ir.Value | None) -> bool:
+    """Format 1 took a name with a hyphen for one that an exporter made up."""
+    return isinstance(value, Constant) and "-" not in INLINER_PREFIX.sub(
+        "", value.original_name or ""
+    )
 
 
 def _paths(members: list[Any], reserved: frozenset[str]) -> list[Path]:

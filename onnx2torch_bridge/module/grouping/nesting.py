@@ -203,9 +203,13 @@ def _ends(nodes: list[fx.Node]) -> tuple[list[fx.Node], list[fx.Node]]:
     readers = sorted(nodes, key=is_host)
     inputs = dict.fromkeys(s for node in readers for s in node.all_input_nodes if s not in inside)
     outputs = [node for node in nodes if not inside.issuperset(node.users)]
-    return sorted(inputs, key=lambda n: (n.op == "get_attr", is_host(n))), sorted(
-        outputs, key=_rank
-    )
+    taken = sorted(inputs, key=lambda n: (n.op == "get_attr", is_host(n)))
+    main = set(taken[:1])
+    for node in nodes if len(outputs) > 1 else ():
+        if not is_host(node) and not main.isdisjoint(node.all_input_nodes):
+            main.add(node)
+    # What is not made of the first input, such as a position bias, is a by-product.
+    return taken, sorted(outputs, key=lambda node: (*_rank(node), node not in main))
 
 
 def _rank(result: fx.Node) -> tuple[bool, int]:

@@ -71,6 +71,9 @@ def place_state(layout: Layout, root: Folder) -> None:
         for member, nodes in users.items()
     }
     claims = {member: _honoured_claim(layout, member, scopes[member]) for member in users}
+    filled = _filled_scopes(layout)
+    if layout.from_torch:
+        _keep_tied_layers_at_home(claims, {member: scope for scope, member in filled.items()})
     folders = {claim[:depth] for claim in claims.values() for depth in range(len(claim))}
     # Tied layers share a weight's name. The one that it was named after comes first.
     for member in sorted(users, key=lambda m: (not m.is_layer, claims[m] != scopes[m])):
@@ -79,12 +82,25 @@ def place_state(layout: Layout, root: Folder) -> None:
             member.path = root.take((*claim, member.leaf)) if member.is_layer else ()
         elif claim and (root.is_free(claim) or not scopes[member]):
             member.path = root.take(claim)
-    filled = _filled_scopes(layout)
     for member, scope in scopes.items():
         if not member.path and filled.get(scope) is member and root.is_free(scope):
             member.path = root.take(scope)
     for member, scope in scopes.items():
         member.path = member.path or root.take((*scope, member.leaf))
+
+
+def _keep_tied_layers_at_home(claims: dict[Member, Path], homes: dict[Member, Path]) -> None:
+    """T5's `encoder.embed_tokens` has the weight `shared.weight`, and must stay in its encoder.
+
+    A scope that ends as the claim does is no true path: it is that module under another parent.
+    """
+    named = {
+        member: home
+        for member, home in homes.items()
+        if member.is_layer and claims.get(member) and claims[member][-1] != home[-1]
+    }
+    outside = {claims[m] for m, home in named.items() if not is_inside(claims[m], home[:-1])}
+    claims.update((member, ()) for member in named if claims[member] in outside)
 
 
 def _innermost(layout: Layout, node: fx.Node) -> Path:
