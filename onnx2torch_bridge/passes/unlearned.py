@@ -99,6 +99,12 @@ def is_fixed_filter(constant: Constant) -> bool:
     return any(_takes_expectation(constant, n) or _is_shared_filter(constant, n) for n in users)
 
 
+def is_blank_state(constant: Constant) -> bool:
+    """Zeros that a loop starts from, which an exporter folded for a fixed batch size."""
+    starts = all(is_op(node, "Loop") and index > 1 for node, index in constant.uses())
+    return starts and not constant.tensor.is_meta and not constant.tensor.any()
+
+
 def is_statistic(constant: Constant, graph: ir.Graph) -> bool:
     """Of a decomposed BatchNorm, or of the data that the model's inputs come from."""
     return any(
@@ -158,7 +164,9 @@ def _scales_input(constant: Constant, user: ir.Node, graph: ir.Graph) -> bool:
 
 def _is_preprocessing(node: ir.Node) -> bool:
     if is_op(node, *_ARITHMETIC):
-        return any(isinstance(value, Constant) for value in node.inputs)
+        # tf2onnx makes an input of a Normalization layer's mean.
+        are_inputs = all(value and value.is_graph_input() for value in node.inputs)
+        return are_inputs or any(isinstance(value, Constant) for value in node.inputs)
     is_padding = is_op(node, "Pad") or is_op(node, "ConvPad", domain=BRIDGE)
     return traits_of(node).keeps_elements or is_padding or is_op(node, "Cast", "Resize")
 

@@ -20,7 +20,14 @@ from ..ir_tools.editing import (
 from ..ops import dtypes
 from ..ops.base import Slot
 from .cutting import unknown_name
-from .unlearned import is_count, is_fixed_filter, is_known_table, is_named_as_literal, is_statistic
+from .unlearned import (
+    is_blank_state,
+    is_count,
+    is_fixed_filter,
+    is_known_table,
+    is_named_as_literal,
+    is_statistic,
+)
 
 WEIGHT_LAYERS = ("Conv", "ConvTranspose", "MatMul", "Gemm", "LSTM", "GRU", "RNN")
 _NAMED_AS_LEARNED = re.compile(
@@ -58,8 +65,8 @@ def settle_weights(graph: ir.Graph) -> None:
     for constant in _constants(graph):
         if constant.trainable and not constant.role_is_final:
             is_guess = constant.given_role is None
-            is_fixed = is_fixed_filter(constant) or (is_guess and is_statistic(constant, graph))
-            constant.trainable = not is_fixed
+            is_unlearned = is_guess and (is_statistic(constant, graph) or is_blank_state(constant))
+            constant.trainable = not (is_unlearned or is_fixed_filter(constant))
 
 
 def _constants(graph: ir.Graph) -> Iterator[Constant]:

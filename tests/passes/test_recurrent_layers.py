@@ -134,3 +134,21 @@ def test_it_exports_with_a_free_length():
     program = torch.export.export(module, example, dynamic_shapes=module.dynamic_shapes).module()
     (expected,) = run_onnxruntime(squeezed_lstm(), {"x": x})
     np.testing.assert_allclose(program(torch.from_numpy(x)).detach(), expected, atol=1e-6)
+
+
+def test_keras_s_bidirectional_lstm():
+    nodes = [
+        helper.make_node("LSTM", [*"xwr"], ["both"], hidden_size=2, direction="bidirectional"),
+        helper.make_node("Slice", ["both", "zero", "one", "one"], ["ahead"]),
+        helper.make_node("Slice", ["both", "one", "two", "one"], ["back"]),
+        helper.make_node("Reshape", ["back", "rows"], ["z"]),
+        helper.make_node("Squeeze", ["ahead", "one"], ["y"]),
+    ]
+    weights = {"w": floats(2, 8, 3), "r": floats(2, 8, 2, seed=1), "rows": ints(0, 0, -1)}
+    weights |= {"zero": ints(0), "one": ints(1), "two": ints(2)}
+    feeds = {"x": floats(4, 3, 3)}
+    file = make_model(nodes, feeds, ["y", "z"], weights, dynamic=True)
+    module, expected = bridge.convert(file), run_onnxruntime(file, feeds)
+    assert any(type(each) is nn.LSTM and each.bidirectional for each in module.modules())
+    assert_same([y.detach().numpy() for y in module(torch.from_numpy(feeds["x"]))], expected)
+    assert_same(run_onnxruntime(bridge.export(module), feeds), expected)

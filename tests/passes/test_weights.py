@@ -181,3 +181,24 @@ def test_default_sizes_and_axes_are_constants_to_tracers(tmp_path):
     feeds = {name: each.numpy() for name, each in (given | {"x": x}).items()}
     assert_same(run_onnxruntime(bridge.export(module), feeds), [x.view(5, 3, 2).sum(2).numpy()])
     check(module, tmp_path, x)
+
+
+def test_scaling_after_a_mean_that_became_an_input_does_not_train():
+    inputs, weights = {"x": floats(2, 3), "m": floats(1, 3)}, {"c": floats(1, 3), "w": floats(3, 2)}
+    assert trained(program("d Sub x m; a Mul d c; y MatMul a w", inputs, weights)) == [6]
+
+
+@pytest.mark.parametrize(("start", "sizes"), [(0, [4]), (1, [2, 4])])
+def test_zeros_that_a_loop_starts_from_do_not_train(start, sizes):
+    file = onnx.parser.parse_model(f"""
+        <ir_version: 8, opset_import: ["" : 17]>
+        net (float[1, 2] x) => (float[1, 2] y)
+        <float[1, 2] h = {{0, {start}}}, float[2, 2] r = {{1, 2, 3, 4}}, int64 n = {{3}}> {{
+            y = Loop(n, , h) <
+                body = step (int64 i, bool go, float[1, 2] old) => (bool on, float[1, 2] new) {{
+                    on = Identity(go)
+                    product = MatMul(old, r)
+                    new = Add(product, x)
+                }}>
+        }}""")
+    assert trained(file) == sizes

@@ -144,7 +144,11 @@ def _group_norm(
     x = Match(inner.last).operands(grouped.producer())[0]
     back = only_reader(inner.last.outputs[0], "Reshape")
     shape, parts = editor.sizes.of(x), editor.sizes.of(grouped)
-    if x is None or back is None or editor.sizes.of(back.outputs[0]) != shape:
+    if x is None or back is None:
+        return False
+    # An exporter has merged the Reshape back with a Flatten. Zeros there would copy other sizes.
+    is_merged = editor.sizes.of(back.outputs[0]) != shape
+    if is_merged and not (inner.scale and 0 not in (literal(back.inputs[1]) or [0])):
         return False
     if len(shape) <= axis or shape[:axis] != parts[:axis] or element_type(x) not in _TYPES:
         return False
@@ -160,6 +164,13 @@ def _group_norm(
         return False
     if channels % groups:
         return False
+    if is_merged:
+        rewrite = Rewrite(back)
+        own = rewrite.add_node(
+            "Reshape", [back.inputs[0], rewrite.add("Shape", x)], {"allowzero": 1}
+        )
+        back.replace_input_with(0, editor.typed(own.outputs[0], x, shape))
+        affine = Affine(own, inner.scale, inner.bias)
     weights = _weights(editor, affine, x, [channels])
     weights += [_filled(0, x, [channels])] * (affine.bias is None)
     perm, attributes = _channels_first(len(shape), axis), {"num_groups": groups, "epsilon": epsilon}

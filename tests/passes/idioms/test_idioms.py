@@ -127,3 +127,30 @@ def test_torchs_group_norm_projection_and_temperature(temper):
         torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-3)
     exported = run_onnxruntime(bridge.export(module), {"x": x.numpy()})
     np.testing.assert_allclose(exported[0], original(x).detach(), atol=1e-4)
+
+
+@pytest.mark.parametrize(("target", "is_stock"), [("-1, 12", True), ("0, 0, 0, -1", False)])
+def test_a_group_norm_whose_last_reshape_was_merged_with_another(target, is_stock):
+    file = onnx.parser.parse_model(f"""
+        <ir_version: 8, opset_import: ["" : 17]>
+        net (float[n, 3, 4] x) => (float[] y)
+        <int64[4] groups = {{-1, 3, 2, 2}}, int64[{target.count(",") + 1}] flat = {{{target}}},
+         float e = {{0.001}}, float[2, 2] g = {{1, 2, 3, 4}}, float[2, 2] b = {{4, 3, 2, 5}}> {{
+            parts = Reshape(x, groups)
+            mean = ReduceMean<axes = [1, 3]>(parts)
+            centred = Sub(parts, mean)
+            squares = Mul(centred, centred)
+            variance = ReduceMean<axes = [1, 3]>(squares)
+            padded = Add(variance, e)
+            root = Sqrt(padded)
+            standard = Div(centred, root)
+            scaled = Mul(standard, g)
+            shifted = Add(scaled, b)
+            y = Reshape(shifted, flat)
+        }}""")
+    file.graph.output[0].type.tensor_type.ClearField("shape")
+    module, x = bridge.convert(file), torch.randn(5, 3, 4)
+    assert ("GroupNorm" in called(module)) == is_stock
+    (expected,) = run_onnxruntime(file, {"x": x.numpy()})
+    for run in (module, bridge.optimize(module)):
+        np.testing.assert_allclose(run(x).detach(), expected, atol=1e-5)

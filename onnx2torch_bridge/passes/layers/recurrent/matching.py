@@ -11,7 +11,7 @@ from ....ops.nn.recurrent import Recurrent
 from ....reading.value_types import dims
 from ..recognition import are_together, is_float
 from .gates import Selection, final_readers, selections, sliced_rows
-from .surroundings import Sizes, drops_directions, in_torchs_layout, is_zero
+from .surroundings import Sizes, drops_directions, in_torchs_layout, is_zero, picks_direction
 
 
 @dataclass
@@ -88,7 +88,8 @@ def _level(node: ir.Node) -> Level | None:
     ):
         return None
     # A node whose Y is read in ONNX's own layout was no layer of torch's, nor of Keras's.
-    if not all(drops_directions(reader, directions) for reader, _ in node.outputs[0].uses()):
+    readers = (reader for reader, _ in node.outputs[0].uses())
+    if not all(drops_directions(each, directions) or picks_direction(each) for each in readers):
         return None
     inner = selections(w, directions, (rows, width), order)
     outer = selections(r, directions, (rows, hidden), order)

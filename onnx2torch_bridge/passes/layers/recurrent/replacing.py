@@ -9,7 +9,13 @@ from ....ops.base import BRIDGE
 from ...scopes import scope_of
 from ..recognition import CLAIM, are_together
 from .matching import Level, stacked_state, stacks
-from .surroundings import SWAP_TIME_AND_BATCH, is_transpose, last_step_taker
+from .surroundings import (
+    DIRECTIONS_AFTER_BATCH,
+    SWAP_TIME_AND_BATCH,
+    is_transpose,
+    last_step_taker,
+    picks_direction,
+)
 
 
 def recognise_recurrent_layers(graph: ir.Graph) -> None:
@@ -79,7 +85,13 @@ def _hand_on_steps(level: Level, y: ir.Value, *, batch_first: bool) -> None:
         Rewrite(merged).replace(by_time)
     for reader, _ in old.uses():
         sizes = [0, 0, level.directions, level.width // level.directions]
-        Rewrite(reader).replace(rewrite.add("Reshape", by_time, sizes))
+        apart = rewrite.add("Reshape", by_time, sizes)
+        if picks_direction(reader):
+            reader.replace_input_with(
+                0, rewrite.add("Transpose", apart, perm=DIRECTIONS_AFTER_BATCH)
+            )
+        else:
+            Rewrite(reader).replace(apart)
 
 
 def _hand_on_final_state(stack: list[Level], index: int, stacked: ir.Value) -> None:

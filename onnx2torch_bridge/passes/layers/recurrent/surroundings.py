@@ -10,7 +10,7 @@ from .gates import sliced_rows
 Sizes = tuple[Dim, ...]
 
 SWAP_TIME_AND_BATCH = (1, 0, 2)
-_DIRECTIONS_AFTER_BATCH = (0, 2, 1, 3)
+DIRECTIONS_AFTER_BATCH = (0, 2, 1, 3)
 
 
 def is_transpose(node: ir.Node | None, perm: tuple[int, ...]) -> bool:
@@ -37,16 +37,21 @@ def is_zero(state: ir.Value | None) -> bool:
 def drops_directions(node: ir.Node, directions: int) -> bool:
     """Whether this reader of Y takes a first step to torch's layout."""
     is_squeeze = is_op(node, "Squeeze") and literal(input_at(node, 1)) in ([1], [-3])
-    return (is_squeeze and directions == 1) or is_transpose(node, _DIRECTIONS_AFTER_BATCH)
+    return (is_squeeze and directions == 1) or is_transpose(node, DIRECTIONS_AFTER_BATCH)
+
+
+def picks_direction(node: ir.Node) -> bool:
+    """Whether this reader of Y slices along its directions, as Keras's Bidirectional does."""
+    return is_op(node, "Slice") and literal(input_at(node, 3)) == [1]
 
 
 def in_torchs_layout(y: ir.Value, shape: Sizes) -> list[ir.Node]:
-    """The nodes that give Y as (time, batch, width). All its readers drop the directions."""
+    """The nodes that give Y as (time, batch, width). Its readers drop or pick directions."""
     found = []
     for reader, _ in y.uses():
         if is_op(reader, "Squeeze"):
             found.append(reader)
-        else:
+        elif not picks_direction(reader):
             found += [n for n, i in reader.outputs[0].uses() if not i and _merges_last(n, shape)]
     return found
 
