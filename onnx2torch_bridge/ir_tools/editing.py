@@ -66,6 +66,8 @@ class Constant(ir.Value):
         self.source = self
         self.moves: tuple[Move, ...] = ()
         """The constant that it was made from by `moved`, and how."""
+        self.folded_from: frozenset[str] = frozenset()
+        """The operators that computed it, if it is no constant of the file."""
         self.mapped = False
         """Whether the module keeps `data` as it is, in place of a contiguous copy."""
         self.may_be_weight = False
@@ -89,7 +91,7 @@ class Constant(ir.Value):
 
 _KEPT_WHEN_MOVED = (
     *("from_initializer", "original_name", "given_role", "role_is_final", "may_differ"),
-    *("is_state", "source", "mapped", "may_be_weight", "trainable"),
+    *("is_state", "source", "mapped", "may_be_weight", "trainable", "folded_from"),
 )
 
 

@@ -50,6 +50,11 @@ _HOST_ARITHMETIC = (
     *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "And", "Or", "Not", "Cast"),
     *("Where", "ReduceProd", "ConstantOfShape"),
 )
+_FOLDED = frozenset(_HOST_ARITHMETIC) | {
+    *("Slice", "Split", "Concat", "Gather", "Expand", "Tile", "Range", "CastLike", "Pow"),
+    *("Reciprocal", "Exp", "Log", "ReduceSum", "ReduceMax", "ReduceMin"),
+}
+"""What any other operator makes of constants was computed on each call, and so not stored."""
 _RESERVED_INSIDE = frozenset(dir(nn.Module()))
 _NUMBERED_CONSTANT = re.compile(r"(.*constant)(?:_(\d+))?")
 
@@ -75,7 +80,11 @@ class Notes:
         )
         for key, tensor in chain(*tensors):
             constant = origins.get(id(tensor))
-            if constant is not None and constant.source in self._numbers:
+            if (
+                constant is not None
+                and constant.source in self._numbers
+                and constant.folded_from <= _FOLDED
+            ):
                 sources[key] = [self._numbers[constant.source], constant.moves]
             elif constant is not None:
                 sources[key] = None
@@ -88,26 +97,27 @@ class Notes:
         for node in graph:
             if self._runs_on_host(node):
                 self._on_host.update(node.outputs)
-            elif node.domain == STOCK:
-                members += self._of_layer(node, layers)
+            elif _was_layer(node):
+                members += self._of_tensors(node, fetched) + self._of_layer(node, layers)
             else:
                 inner = {
                     name: self._of_graph(given.value)
                     for name, given in node.attributes.items()
                     if given.type == ir.AttributeType.GRAPH
                 }
-                for constant in _state_of(node):
-                    if constant not in fetched:
-                        fetched.add(constant)
-                        leaf = "weight" if constant.trainable else "constant"
-                        claim = (
-                            path_of_tensor(constant.original_name) if _had_path(constant) else ()
-                        )
-                        members.append(
-                            ["tensor", _scope(node), leaf, claim, self._number(constant)]
-                        )
+                members += self._of_tensors(node, fetched)
                 if not is_result(node):
                     members.append(["operator", _scope(node), leaf_name(node.op_type), (), inner])
+        return members
+
+    def _of_tensors(self, node: ir.Node, fetched: set[Constant]) -> list[Any]:
+        members = []
+        for constant in _state_of(node):
+            if constant not in fetched:
+                fetched.add(constant)
+                leaf = "weight" if constant.trainable else "constant"
+                claim = path_of_tensor(constant.original_name) if _had_path(constant) else ()
+                members.append(["tensor", _scope(node), leaf, claim, self._number(constant)])
         return members
 
     def _runs_on_host(self, node: ir.Node) -> bool:
@@ -139,12 +149,18 @@ class Notes:
         return self._numbers.setdefault(constant, len(self._numbers))
 
 
+def _was_layer(node: ir.Node) -> bool:
+    held = (each for each in node.inputs[1:] if isinstance(each, Constant))
+    return node.domain == STOCK and all(each.folded_from <= _FOLDED for each in held)
+
+
 def _state_of(node: ir.Node) -> list[Constant]:
-    """The constants of an operator that format 1 kept in the state_dict."""
+    """The constants that format 1 kept in the state_dict, but for those that a layer holds."""
     return [
         value
-        for index, value in enumerate(node.inputs)
+        for index, value in enumerate(node.inputs[:1] if _was_layer(node) else node.inputs)
         if isinstance(value, Constant)
+        and value.folded_from <= _FOLDED
         and _slot(node, index) in (Slot.TENSOR, Slot.FIXED)
         and (
             (value.trainable and (value.role_is_final or value.tensor.numel() > 1))
@@ -155,6 +171,8 @@ def _state_of(node: ir.Node) -> list[Constant]:
 
 
 def _slot(node: ir.Node, index: int) -> Slot:
+    if node.domain == STOCK:  # A norm's statistics follow its weight and bias.
+        return Slot.FIXED if index > 2 else Slot.TENSOR
     takes = convention_of(node)
     return Slot.TENSOR if takes is None else takes.slot(index)
 
@@ -186,9 +204,8 @@ def _keys(members: list[Any], reserved: frozenset[str]) -> list[tuple[str, int]]
 
 def _had_path(value: ir.Value | None) -> bool:
     """Format 1 took a name with a hyphen for one that an exporter made up."""
-    return isinstance(value, Constant) and "-" not in INLINER_PREFIX.sub(
-        "", value.original_name or ""
-    )
+    name = value.original_name if isinstance(value, Constant) else None
+    return "-" not in INLINER_PREFIX.sub("", name or "-")
 
 
 def _paths(members: list[Any], reserved: frozenset[str]) -> list[Path]:

@@ -103,4 +103,5 @@ def _wrap(node: ir.Node, sources: list[Constant], result: torch.Tensor) -> Const
     value = attribute(node, "value") if is_op(node, "ConstantOfShape") else None
     folded = Constant(result, None if value is None else int(value.dtype))
     folded.may_differ = any(source.may_differ for source in sources)
+    folded.folded_from = frozenset([node.op_type]).union(*(each.folded_from for each in sources))
     return folded

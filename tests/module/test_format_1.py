@@ -11,7 +11,9 @@ from torch import nn
 import onnx2torch_bridge as bridge
 
 SAVED = Path(__file__).parents[1] / "saved" / "format-1"
-pytestmark = pytest.mark.parametrize("name", ["lstm", "keras", "decoder-fp32", "decoder-int4"])
+pytestmark = pytest.mark.parametrize(
+    "name", ["lstm", "keras", "decoder-fp32", "decoder-int4", "computed-constants"]
+)
 
 
 def assert_is_trained(model, name):
