@@ -63,7 +63,7 @@ class Notes:
     """The members that format 1 made of a graph whose first stock layers were just recognised.
 
     A member is [kind, scope, leaf, claim, content]. A layer's content is the numbers of its
-    tensors, a tensor's is its own number, and an operator's is the members of each subgraph.
+    tensors, a tensor's is its own number or None, and an operator's is each subgraph's members.
     """
 
     def __init__(self, graph: ir.Graph) -> None:
@@ -118,11 +118,18 @@ class Notes:
                 leaf = "weight" if constant.trainable else "constant"
                 claim = path_of_tensor(constant.original_name) if _had_path(constant) else ()
                 members.append(["tensor", _scope(node), leaf, claim, self._number(constant)])
+        for index, value in enumerate(node.inputs[:1] if _was_layer(node) else node.inputs):
+            # A named constant was not stored, but its path could push a layer from its scope.
+            if isinstance(value, Constant) and value.from_initializer and value not in fetched:
+                claim = path_of_tensor(value.original_name) if _had_path(value) else ()
+                if len(claim) > 1 and _slot(node, index) is Slot.TENSOR:
+                    fetched.add(value)
+                    members.append(["tensor", _scope(node), "constant", claim, None])
         return members
 
     def _runs_on_host(self, node: ir.Node) -> bool:
         variables = [value for value in node.inputs if value and not isinstance(value, Constant)]
-        if not variables or not self._on_host.issuperset(variables):
+        if not variables or not self._on_host.issuperset(variables) or _state_of(node):
             return is_op(node, "Shape", "Size")
         return traits_of(node).moves_elements or is_op(node, "Shape", "Size", *_HOST_ARITHMETIC)
 
@@ -192,7 +199,7 @@ def _keys(members: list[Any], reserved: frozenset[str]) -> list[tuple[str, int]]
     for (kind, *_, content), path in zip(members, _paths(members, reserved), strict=True):
         key = ".".join(path)
         if kind == "tensor":
-            keys.append((key, content))
+            keys += [] if content is None else [(key, content)]
         elif kind == "layer":
             named = zip(_LAYER_TENSORS, content, strict=False)
             keys += [(f"{key}.{name}", number) for name, number in named if number is not None]
