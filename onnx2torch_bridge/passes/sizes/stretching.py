@@ -22,6 +22,7 @@ from .probes import Factor, Probes, Refusal, Size
 
 Axis = tuple[int, int]
 """The position of one of a node's inputs, and an axis of that input."""
+_NEVER_BROADCAST = ("Concat", "GatherElements", "LSTM", "GRU", "RNN")
 
 
 def stretch_operands(probes: Probes, node: ir.Node) -> int | None:
@@ -32,7 +33,7 @@ def stretch_operands(probes: Probes, node: ir.Node) -> int | None:
         if free is None or (partner := node.inputs[free[0]]) is None:
             continue
         for each, size in sizes.items():
-            broadcasts = size.baked == 1 and not is_op(node, "Concat", "LSTM", "GRU", "RNN")
+            broadcasts = size.baked == 1 and not is_op(node, *_NEVER_BROADCAST)
             if not size.varies and size.baked == sizes[free].baked and not broadcasts:
                 stretcher = _Stretcher(probes, node, Factor(sizes[free], partner, free[1]))
                 stretcher.stretch(node, *each)
@@ -51,6 +52,9 @@ def _tied_axes(probes: Probes, node: ir.Node) -> Iterator[list[Axis]]:
         for axis in range(ranks[0]):
             if axis != attribute(node, "axis") % ranks[0]:
                 yield [(index, axis) for index in ranks]
+    elif is_op(node, "GatherElements") and ranks[0] > 1 and attribute(node, "axis", 0) % ranks[0]:
+        if probes.sizes(node.inputs[1])[0].varies:
+            yield [(0, 0), (1, 0)]
     elif is_op(node, "LSTM", "GRU", "RNN"):
         batch = 1 - attribute(node, "layout", 0)
         yield [(i, 0 if i == 4 else batch) for i in (0, 4, 5, 6) if i in ranks]

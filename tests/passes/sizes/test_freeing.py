@@ -163,3 +163,13 @@ def test_the_signature_has_the_names():
 def test_bad_axes(axes, message):
     with pytest.raises(InputError, match=message):
         bridge.convert(node_model("Relu", [floats(1, 3, 4)])[0], dynamic_axes=axes)
+
+
+def test_a_row_that_every_sample_gathers_from(tmp_path):
+    class Types(nn.Module):
+        def forward(self, x):
+            table = torch.arange(9.0)[None] ** 2
+            return table.expand(int(x.shape[0]), -1).gather(1, (x > 0).cumsum(1)) * x
+
+    path = exported(Types(), (torch.randn(1, 7),), tmp_path)
+    assert_follows(Types(), path, {0: "batch"}, [torch.randn(3, 7)])
