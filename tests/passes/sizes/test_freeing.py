@@ -169,7 +169,7 @@ def test_a_row_that_every_sample_gathers_from(tmp_path):
     class Types(nn.Module):
         def forward(self, x):
             table = torch.arange(9.0)[None] ** 2
-            return table.expand(int(x.shape[0]), -1).gather(1, (x > 0).cumsum(1)) * x
+            return table.expand(int(x.shape[0]), -1).gather(1, (x > 0).long().cumsum(1)) * x
 
     path = exported(Types(), (torch.randn(1, 7),), tmp_path)
     assert_follows(Types(), path, {0: "batch"}, [torch.randn(3, 7)])
