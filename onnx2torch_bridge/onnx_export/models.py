@@ -63,7 +63,7 @@ def write_model(module: ConvertedModule, opset: int | None, naming: Naming) -> i
         settle_sizes(graph, module)
         return assemble(graph, module.signature, naming, info, opset)
 
-    return at_opset(write, own_opset(info) if opset is None else opset)
+    return at_opset(write, own_opset(info) if opset is None else opset, or_later=opset is None)
 
 
 def own_opset(info: ModelInfo) -> int:

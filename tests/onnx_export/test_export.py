@@ -303,3 +303,12 @@ def test_batch_normalization_in_training_mode_whose_statistics_go_unread():
     file = make_model([node], feeds, ["y"], weights)
     exported = bridge.export(bridge.convert(file))
     assert_same(run_onnxruntime(exported, feeds), run_onnxruntime(file, feeds))
+
+
+def test_a_file_that_is_ahead_of_its_opset_gets_the_next_that_fits():
+    feeds = {"x": floats(3), "at": np.array([2, 2]), "new": floats(2, seed=1)}
+    node = onnx.helper.make_node("ScatterElements", list(feeds), ["y"], reduction="max")
+    file = make_model([node], feeds, ["y"], opset=16)
+    exported = bridge.export(bridge.convert(file))
+    assert [each.version for each in exported.opset_import] == [18]
+    assert_same(run_onnxruntime(exported, feeds), run_onnxruntime(file, feeds))
