@@ -123,8 +123,9 @@ def test_ceil_mode_starts_no_window_in_the_padding(op_type, attributes, opset):
 def test_a_pool_that_no_padding_can_mend_names_the_opset_that_can():
     window = {"kernel_shape": [2], "strides": [4], "dilations": [2], "ceil_mode": 1}
     module = bridge.convert(node_model("MaxPool", [floats(1, 1, 4)], window)[0])
+    assert bridge.export(module).opset_import[0].version == 22
     with pytest.raises(ExportError, match="lowest that can is 22"):
-        bridge.export(module)
+        bridge.export(module, opset=21)
 
 
 def test_a_range_in_half_keeps_its_length():
