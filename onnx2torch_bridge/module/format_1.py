@@ -9,6 +9,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from functools import cache
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -69,6 +70,7 @@ class Notes:
     def __init__(self, graph: ir.Graph) -> None:
         self._numbers: dict[Constant, int] = {}
         self._on_host: set[ir.Value] = set()
+        self._was_state = cache(_was_state)  # Every layer may read one constant.
         self._members = self._of_graph(graph)
 
     def finish(self, module: nn.Module, origins: Mapping[int, Constant]) -> str:
@@ -112,7 +114,7 @@ class Notes:
 
     def _of_tensors(self, node: ir.Node, fetched: set[Constant]) -> list[Any]:
         members = []
-        for constant in _state_of(node):
+        for constant in self._state_of(node):
             if constant not in fetched:
                 fetched.add(constant)
                 leaf = "weight" if constant.trainable else "constant"
@@ -127,9 +129,19 @@ class Notes:
                     members.append(["tensor", _scope(node), "constant", claim, None])
         return members
 
+    def _state_of(self, node: ir.Node) -> list[Constant]:
+        """The constants that format 1 kept in the state_dict, but for those that a layer holds."""
+        return [
+            value
+            for index, value in enumerate(node.inputs[:1] if _was_layer(node) else node.inputs)
+            if isinstance(value, Constant)
+            and _slot(node, index) in (Slot.TENSOR, Slot.FIXED)
+            and self._was_state(value)
+        ]
+
     def _runs_on_host(self, node: ir.Node) -> bool:
         variables = [value for value in node.inputs if value and not isinstance(value, Constant)]
-        if not variables or not self._on_host.issuperset(variables) or _state_of(node):
+        if not variables or not self._on_host.issuperset(variables) or self._state_of(node):
             return is_op(node, "Shape", "Size")
         return traits_of(node).moves_elements or is_op(node, "Shape", "Size", *_HOST_ARITHMETIC)
 
@@ -161,20 +173,12 @@ def _was_layer(node: ir.Node) -> bool:
     return node.domain == STOCK and all(each.folded_from <= _FOLDED for each in held)
 
 
-def _state_of(node: ir.Node) -> list[Constant]:
-    """The constants that format 1 kept in the state_dict, but for those that a layer holds."""
-    return [
-        value
-        for index, value in enumerate(node.inputs[:1] if _was_layer(node) else node.inputs)
-        if isinstance(value, Constant)
-        and value.folded_from <= _FOLDED
-        and _slot(node, index) in (Slot.TENSOR, Slot.FIXED)
-        and (
-            (value.trainable and (value.role_is_final or value.tensor.numel() > 1))
-            or is_quantised(value)
-            or any(_slot(*use) is Slot.FIXED for use in value.uses())
-        )
-    ]
+def _was_state(constant: Constant) -> bool:
+    return constant.folded_from <= _FOLDED and (
+        (constant.trainable and (constant.role_is_final or constant.tensor.numel() > 1))
+        or is_quantised(constant)
+        or any(_slot(*use) is Slot.FIXED for use in constant.uses())
+    )
 
 
 def _slot(node: ir.Node, index: int) -> Slot:
