@@ -45,7 +45,9 @@ def models(slow=(), names=NAMES):
 
 
 @models()
-def test_on_gpu(name, gpu):
+def test_on_gpu(name, gpu, request):
+    if gpu == "fake" and name in SLOW and not request.config.getoption("--exhaustive"):
+        pytest.skip("needs --device cuda or --exhaustive")
     waits = abilities.on_gpu(subject(name), gpu) != abilities.YES
     assert waits == (gpu in ("fake", "cuda") and name.startswith(("silero", "if_")))
 

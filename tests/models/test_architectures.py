@@ -20,9 +20,13 @@ import onnx2torch_bridge as bridge
 from tests.helpers import run_onnxruntime
 from tests.models.architectures import ARCHITECTURES, exported, original
 
+SLOW_WITH_SCRIPT = ("resnet18", "llama", "mobilenet_v3", "squeezenet")
 QUICK_WITH_DYNAMO = ("resnet18", "llama", "gpt2", "dinov2")
 CASES = [
-    *((name, "script") for name in ARCHITECTURES),
+    *(
+        pytest.param(name, "script", marks=[pytest.mark.exhaustive] * (name in SLOW_WITH_SCRIPT))
+        for name in ARCHITECTURES
+    ),
     *(
         pytest.param(
             name, "dynamo", marks=[pytest.mark.exhaustive] * (name not in QUICK_WITH_DYNAMO)

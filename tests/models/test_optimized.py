@@ -57,6 +57,7 @@ def _phonemes(text):
     }
 
 
+@pytest.mark.exhaustive
 def test_piper_at_two_sizes():
     path = hub_file(PIPER)
     fast = optimize(bridge.convert(path))
