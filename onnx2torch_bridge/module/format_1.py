@@ -118,25 +118,22 @@ class Notes:
             if constant not in fetched:
                 fetched.add(constant)
                 leaf = "weight" if constant.trainable else "constant"
-                claim = path_of_tensor(constant.original_name) if _had_path(constant) else ()
-                members.append(["tensor", _scope(node), leaf, claim, self._number(constant)])
-        for index, value in enumerate(node.inputs[:1] if _was_layer(node) else node.inputs):
+                number = self._number(constant)
+                members.append(["tensor", _scope(node), leaf, _claim(constant), number])
+        for constant, slot in _constant_operands(node):
             # A named constant was not stored, but its path could push a layer from its scope.
-            if isinstance(value, Constant) and value.from_initializer and value not in fetched:
-                claim = path_of_tensor(value.original_name) if _had_path(value) else ()
-                if len(claim) > 1 and _slot(node, index) is Slot.TENSOR:
-                    fetched.add(value)
-                    members.append(["tensor", _scope(node), "constant", claim, None])
+            is_new = constant.from_initializer and constant not in fetched
+            if is_new and slot is Slot.TENSOR and len(claim := _claim(constant)) > 1:
+                fetched.add(constant)
+                members.append(["tensor", _scope(node), "constant", claim, None])
         return members
 
     def _state_of(self, node: ir.Node) -> list[Constant]:
         """The constants that format 1 kept in the state_dict, but for those that a layer holds."""
         return [
-            value
-            for index, value in enumerate(node.inputs[:1] if _was_layer(node) else node.inputs)
-            if isinstance(value, Constant)
-            and _slot(node, index) in (Slot.TENSOR, Slot.FIXED)
-            and self._was_state(value)
+            constant
+            for constant, slot in _constant_operands(node)
+            if slot in (Slot.TENSOR, Slot.FIXED) and self._was_state(constant)
         ]
 
     def _runs_on_host(self, node: ir.Node) -> bool:
@@ -171,6 +168,12 @@ class Notes:
 def _was_layer(node: ir.Node) -> bool:
     held = (each for each in node.inputs[1:] if isinstance(each, Constant))
     return node.domain == STOCK and all(each.folded_from <= _FOLDED for each in held)
+
+
+def _constant_operands(node: ir.Node) -> list[tuple[Constant, Slot]]:
+    """Without those that a layer holds."""
+    operands = enumerate(node.inputs[:1] if _was_layer(node) else node.inputs)
+    return [(each, _slot(node, index)) for index, each in operands if isinstance(each, Constant)]
 
 
 def _was_state(constant: Constant) -> bool:
@@ -217,6 +220,10 @@ def _had_path(value: ir.Value | None) -> bool:
     """Format 1 took a name with a hyphen for one that an exporter made up."""
     name = value.original_name if isinstance(value, Constant) else None
     return "-" not in INLINER_PREFIX.sub("", name or "-")
+
+
+def _claim(constant: Constant) -> Path:
+    return path_of_tensor(constant.original_name) if _had_path(constant) else ()
 
 
 def _paths(members: list[Any], reserved: frozenset[str]) -> list[Path]:

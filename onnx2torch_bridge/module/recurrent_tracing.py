@@ -14,6 +14,7 @@ from torch import Tensor, fx, nn
 from ..ops import torch_internals
 from ..ops.control_flow import capturing
 from ..ops.nn.recurrent import GRU, LSTM, RNN, Recurrent, in_onnx_order
+from ..ops.tracing import is_in_onnx_export
 from .hooks import has_forward_hooks
 from .origin import ORIGIN
 from .steps import Step
@@ -66,7 +67,7 @@ def _is_recurrent(step: Step | fx.Node) -> bool:
 def _needs_wrappers() -> bool:
     """Plain torch.compile breaks its graph at these layers, and torch.onnx.export knows them."""
     if capturing.is_traced():
-        return capturing.needs_one_graph() and not torch.onnx.is_in_onnx_export()
+        return capturing.needs_one_graph() and not is_in_onnx_export()
     return torch_internals.is_transforming()
 
 

@@ -126,10 +126,11 @@ def test_casts(dtype, name):
 
 
 @pytest.mark.skipif(not FOLDERS, reason="needs ../shared")
-def test_runs_in_a_spawned_process(tmp_path):
+def test_runs_in_a_spawned_process(tmp_path, request):
     """One that has imported nothing but what the pickles name."""
+    left_out = () if request.config.getoption("--exhaustive") else SLOW
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        for each in (subject(name) for name in FOLDERS if name not in SLOW):
+        for each in (subject(name) for name in FOLDERS if name not in left_out):
             file = tmp_path / "model.pt"
             torch.save(each.module, file)
             script = "torch.no_grad()(torch.load(file, weights_only=False))(*x)"

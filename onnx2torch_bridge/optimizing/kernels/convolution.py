@@ -18,7 +18,7 @@ from .pointwise import may_overwrite
 
 # A pair holds a limit for a size that may never come again, and one for a size that recurs.
 _MOST_GATHERED = (400_000, 30_000)
-"""Copying so many elements into the rows of a matrix takes about that time."""
+"""Copying so many elements into the rows of a matrix takes as long as calling oneDNN."""
 _LEAST_CONVOLVED = 4_000_000
 """From so many products on, a convolution on packed weights saves more than its call costs."""
 _LEAST_WORTH_PACKING = 1 << 16
